@@ -1,0 +1,48 @@
+"""Locate, patch and edit facts in looped and memory-augmented transformers."""
+
+from lmc_interp import plot
+from lmc_interp.architectures.config import Config, get_config, register
+from lmc_interp.architectures.transformer import Transformer, build
+from lmc_interp.data.graph import Fact, KnowledgeGraph
+from lmc_interp.data.queries import Pairs, Queries
+from lmc_interp.data.synthetic import generate_graph
+from lmc_interp.editing.edit import Edit, Edits
+from lmc_interp.editing.probes import sample_edits
+from lmc_interp.editing.propagation import propagation
+from lmc_interp.editing.report import Report
+from lmc_interp.editing.rows import edit_row
+from lmc_interp.engine.applied import applied
+from lmc_interp.engine.intervention import Intervention
+from lmc_interp.engine.metrics import (
+    changes_from,
+    correct,
+    flips_to,
+    logit_diff,
+    prediction,
+    probability,
+)
+from lmc_interp.engine.planner import memory_budget
+from lmc_interp.engine.rates import Rate, rates
+from lmc_interp.engine.result import Result
+from lmc_interp.engine.run import run
+from lmc_interp.engine.sweep import accuracy, sweep
+from lmc_interp.interventions.baking import bake
+from lmc_interp.interventions.experts import force, memory_off, suppress
+from lmc_interp.interventions.functions import intervene
+from lmc_interp.interventions.lesions import lesion
+from lmc_interp.interventions.patching import ablate, answer_directions, patch
+from lmc_interp.interventions.sources import mean, noise
+from lmc_interp.localization.causal import (
+    bridge_substitution,
+    causal_trace,
+    expert_knockout,
+    interchange,
+)
+from lmc_interp.localization.lens import hop_steps, logit_lens
+from lmc_interp.localization.locate import Location, locate
+from lmc_interp.localization.probes import confident_facts
+from lmc_interp.localization.routing import co_residents, reuse, routing
+from lmc_interp.sites import ALL, Site, per_query
+from lmc_interp.training.loop import train
+from lmc_interp.training.recipe import Recipe
+from lmc_interp.zoo.checkpoint import load, save

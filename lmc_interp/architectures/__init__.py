@@ -1,0 +1,1 @@
+"""The one transformer class, its parts and its configs."""

@@ -1,0 +1,37 @@
+"""How a model came to be."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+ONSET_ACCURACY = 0.1
+
+
+@dataclass(frozen=True)
+class History:
+    """A model's training and baked changes. It is saved with the model.
+
+    Attributes:
+        recipe: The recipe that trained it, if one did.
+        step: The training steps taken.
+        evaluations: The rows of `curve`.
+        edits: The facts baked in, as (head, relation, new tail).
+    """
+
+    recipe: Mapping[str, Any] | None = None
+    step: int = 0
+    evaluations: tuple[Mapping[str, float], ...] = field(default=(), repr=False)
+    edits: tuple[tuple[str, str, str], ...] = ()
+
+    @property
+    def curve(self) -> pd.DataFrame:
+        """By step: the loss, and each split's accuracy with the number of queries behind it."""
+        return pd.DataFrame(list(self.evaluations) or {"step": []}).set_index("step")
+
+    @property
+    def onset(self) -> int | None:
+        """The first evaluated step with OOD accuracy above 0.1; None if there is none."""
+        crossed = (row["step"] for row in self.evaluations if row["ood"] > ONSET_ACCURACY)
+        return next(map(int, crossed), None)

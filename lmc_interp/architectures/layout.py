@@ -1,0 +1,65 @@
+"""How the tokens of a batch are arranged: their positions, and what each attends to."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+Heads = Float[Tensor, "batch pos head d_head"]
+
+
+@dataclass(frozen=True, eq=False)
+class Padded:
+    """One query per row. Padding may be on either side; no token attends to it."""
+
+    tokens: Int[Tensor, "batch pos"]
+    is_token: Bool[Tensor, "batch pos"]
+    positions: Int[Tensor, "batch pos"]
+    visible: Bool[Tensor, "#batch 1 pos pos"]
+
+    def attend(self, q: Heads, k: Heads, v: Heads) -> Heads:
+        """Fused attention."""
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        return F.scaled_dot_product_attention(q, k, v, self.visible).transpose(1, 2)
+
+
+class Arrange(nn.Module):
+    """Lays out a batch. It is a module so that a hook can learn the layout of every call."""
+
+    def forward(
+        self, tokens: Int[Tensor, "batch pos"], is_token: Bool[Tensor, "batch pos"]
+    ) -> Padded:
+        index = torch.arange(tokens.shape[1], device=tokens.device)
+        # Padding attends to itself, since a softmax over nothing is NaN.
+        visible = (index[:, None] > index) & is_token[:, None, None] | (index[:, None] == index)
+        positions = (is_token.cumsum(dim=1) - 1).clamp(min=0)
+        return Padded(tokens, is_token, positions, visible)
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """Many queries in a single row, which holds a prefix that they share only once.
+
+    Attributes:
+        context: `context[t, p]` is the token at position `p` of token `t`'s query. Past `t`'s own
+            position it is `t` itself.
+    """
+
+    positions: Int[Tensor, "1 token"]
+    context: Int[Tensor, "token key"]
+
+    def attend(self, q: Heads, k: Heads, v: Heads) -> Heads:
+        """Attention of each token to the tokens that precede it in its own query."""
+        n_tokens, n_keys = self.context.shape
+        # With the short key axis first, every reduction over it is vectorised along the tokens.
+        index = self.context.T.flatten()
+        keys, values = (x[0].index_select(0, index).unflatten(0, (n_keys, -1)) for x in (k, v))
+        scores = (keys * q).sum(dim=-1) * q.shape[-1] ** -0.5
+        unseen = torch.arange(n_keys, device=q.device)[:, None] > self.positions
+        pattern = scores.masked_fill(unseen[..., None], -torch.inf).softmax(dim=0)
+        return (pattern[..., None] * values).sum(dim=0, keepdim=True)
+
+
+Layout = Padded | Tree

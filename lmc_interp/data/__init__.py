@@ -1,0 +1,1 @@
+"""Knowledge graphs, their vocabulary and the queries asked of them."""

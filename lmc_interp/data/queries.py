@@ -1,0 +1,163 @@
+"""Batches of queries, and pairs of them for interchange experiments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from lmc_interp.data.graph import KnowledgeGraph
+
+NO_ANSWER = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Queries:
+    """Queries with their true answers. Indexing gives `Queries` again.
+
+    Attributes:
+        tokens: Padded on the left, so that column -1 is every query's answer position.
+        kg: The graph that the tokens belong to; None for a model without one.
+    """
+
+    tokens: Int[Tensor, "query pos"]
+    kg: KnowledgeGraph | None = None
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, rows: Any) -> Queries:
+        return Queries(torch.atleast_2d(self.tokens[rows]), self.kg)
+
+    def __iter__(self) -> Iterator[Queries]:
+        return (self[row] for row in range(len(self)))
+
+    def __add__(self, other: Queries) -> Queries:
+        if self.kg != other.kg:
+            raise ValueError("These queries belong to different graphs and cannot be joined.")
+        width = max(self.tokens.shape[1], other.tokens.shape[1])
+        return Queries(torch.cat([self._widened(width), other._widened(width)]), self.kg)
+
+    def __repr__(self) -> str:
+        shown = ", ".join(map(repr, self[:3].text))
+        return f"Queries({len(self):,}: {shown}{', ...' if len(self) > 3 else ''})"
+
+    @property
+    def is_token(self) -> Bool[Tensor, "query pos"]:
+        """False at padding."""
+        if self.kg is None:
+            return torch.ones_like(self.tokens, dtype=torch.bool)
+        return self.tokens != self.kg.vocab.pad
+
+    @property
+    def lengths(self) -> Int[Tensor, " query"]:
+        """The number of tokens in each query."""
+        return self.is_token.sum(dim=1)
+
+    @property
+    def answers(self) -> Int[Tensor, " query"]:
+        """The entity that the graph gives for each query, or -1 where it has no such path."""
+        if self.kg is None:
+            return torch.full((len(self),), NO_ANSWER)
+        reached = self.tokens[:, 0]
+        for column in self.tokens.T[1:]:
+            reached = torch.where(
+                reached == self.kg.vocab.pad, column, self.kg.follow(reached, column)
+            )
+        return reached.where(self.lengths > 1, NO_ANSWER)
+
+    @property
+    def bridges(self) -> Int[Tensor, " query"]:
+        """The entity that each 2-hop query passes through."""
+        bridges = Queries(self.tokens[:, :-1], self.kg).answers
+        for row in ((self.lengths != 3) | (bridges < 0)).nonzero()[:1, 0].tolist():
+            raise ValueError(f"{self[row].text[0]!r} is not a 2-hop query of the graph.")
+        return bridges
+
+    @property
+    def text(self) -> list[str]:
+        """Each query as space-separated names."""
+        if self.kg is None:
+            return [" ".join(map(str, row)) for row in self.tokens.tolist()]
+        names, pad = self.kg.vocab.names, self.kg.vocab.pad
+        return [" ".join([names[t] for t in row if t != pad]) for row in self.tokens.tolist()]
+
+    def _widened(self, width: int) -> Int[Tensor, "query width"]:
+        missing = width - self.tokens.shape[1]
+        if missing == 0:
+            return self.tokens
+        if self.kg is None:
+            raise ValueError("Queries without a graph have no padding, so need equal lengths.")
+        return torch.nn.functional.pad(self.tokens, (missing, 0), value=self.kg.vocab.pad)
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """Recipient and donor queries, matched row by row."""
+
+    recipient: Queries
+    donor: Queries
+
+    def __post_init__(self) -> None:
+        if len(self.recipient) != len(self.donor):
+            raise ValueError(
+                f"There are {len(self.recipient)} recipients but {len(self.donor)} donors; "
+                "each recipient needs one donor."
+            )
+
+    def __len__(self) -> int:
+        return len(self.recipient)
+
+    def __getitem__(self, rows: Any) -> Pairs:
+        return Pairs(self.recipient[rows], self.donor[rows])
+
+
+QueriesLike = Queries | str | Sequence[str] | Sequence[Sequence[str]] | Tensor
+
+
+def token_tensor(source: QueriesLike, kg: KnowledgeGraph | None) -> Int[Tensor, "query pos"]:
+    """The token ids of anything that stands for queries. A tensor keeps its padding."""
+    if isinstance(source, Queries):
+        if source.kg is not None and source.kg != kg:
+            raise ValueError(
+                "These queries were made for another graph. Take them from `model.kg`."
+            )
+        return source.tokens
+    if isinstance(source, Tensor):
+        if source.is_floating_point() or source.dtype == torch.bool or source.ndim not in (1, 2):
+            raise ValueError(
+                "Tokens must be integers of shape [pos] or [batch, pos], "
+                f"not {source.dtype} of shape {list(source.shape)}."
+            )
+        return torch.atleast_2d(source).long()
+    if kg is None:
+        raise ValueError("This model has no graph and so no names; pass a tensor of token ids.")
+    if not isinstance(source, Sequence) or hasattr(source, "_fields"):
+        raise TypeError(
+            "Queries are a string, a list of strings, a token tensor or Queries, "
+            f"not {type(source).__name__}. A fact's query is `fact.query`."
+        )
+    rows = [kg.vocab.encode(query) for query in ([source] if isinstance(source, str) else source)]
+    width = max(map(len, rows), default=0)
+    padded = [[kg.vocab.pad] * (width - len(row)) + row for row in rows]
+    return torch.tensor(padded, dtype=torch.long).view(len(rows), width)
+
+
+def as_queries(source: QueriesLike, kg: KnowledgeGraph | None) -> Queries:
+    """Anything that stands for queries, on the CPU and with the least padding, all on the left."""
+    queries = Queries(token_tensor(source, kg).cpu(), kg)
+    if len(queries) == 0:
+        raise ValueError("There are no queries to run.")
+    is_token = queries.is_token
+    lengths = is_token.sum(dim=1)
+    if lengths.min() == 0:
+        raise ValueError(f"Query {int(lengths.argmin())} is empty; it needs at least one token.")
+    if is_token.all():
+        return queries
+    padding_first = is_token.byte().argsort(dim=1, stable=True)
+    return Queries(queries.tokens.gather(1, padding_first)[:, -int(lengths.max()) :], kg)

@@ -1,0 +1,1 @@
+"""Editing facts, and measuring what follows from an edit."""

@@ -1,0 +1,157 @@
+"""Edits as values: one that acts, and a collection of alternatives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, overload
+
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.architectures.weights import Weights
+from lmc_interp.data.graph import Fact
+from lmc_interp.engine.intervention import Intervention
+from lmc_interp.engine.rates import Rate
+from lmc_interp.interventions.deltas import WeightDelta
+
+
+def retargets(facts: Sequence[Fact], tails: Sequence[str]) -> dict[tuple[str, str], str]:
+    """The new tail of each fact's head and relation."""
+    return {(fact.head, fact.relation): tail for fact, tail in zip(facts, tails, strict=True)}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Edit(WeightDelta):
+    """A change of weights that gives facts new tails, with one rank-one term per fact.
+
+    `edit.at(step=0)`, `edit.at(pos=1)` or `edit.at(scale=2)` gives a restricted or stronger one.
+
+    Attributes:
+        to: The new tails.
+        strengths: Each fact's α. It is 0 where no strength that was searched succeeded.
+        succeeded: Whether each direct query gave its new tail when the edit was made.
+    """
+
+    facts: tuple[Fact, ...]
+    to: tuple[str, ...]
+    strengths: Float[Tensor, " fact"]
+    succeeded: Bool[Tensor, " fact"]
+
+    def __repr__(self) -> str:
+        options = {"step": self.step, "layer": self.layer, "pos": self.pos}
+        shown = "".join(f", only at {name}={v}" for name, v in options.items() if v is not None)
+        shown += f", scaled by {self.scale}" if self.scale != 1 else ""
+        if len(self.facts) > 1:
+            return f"Edit({len(self.facts):,} facts together, direct {self.direct}{shown})"
+        terms = self.terms
+        matrix = f"expert {int(terms.experts)}" if terms.component == "memory" else "MLP"
+        return (
+            f"Edit({self.facts[0]} -> {self.to[0]}: {int(terms.keys.count_nonzero())} rows of {matrix}, "
+            f"key at layer {int(terms.layers)}, strength {float(self.strengths):.3g}"
+            f"{'' if self.succeeded else ', FAILED'}{shown})"
+        ).replace(": 1 rows", ": 1 row")
+
+    @property
+    def direct(self) -> Rate:
+        """How many direct queries gave their new tail when the edit was made."""
+        return Rate.of(self.succeeded.numpy())
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """Each fact with its new tail, site, strength and success."""
+        terms = self.terms
+        return pd.DataFrame(
+            {
+                "fact": self.facts,
+                "to": self.to,
+                "component": terms.component,
+                "layer": terms.layers.numpy(),
+                "expert": terms.experts.numpy() if terms.component == "memory" else None,
+                "strength": self.strengths.numpy(),
+                "succeeded": self.succeeded.numpy(),
+            }
+        )
+
+    @property
+    def retargeted(self) -> Mapping[tuple[str, str], str]:
+        if self.term_of_query is not None:  # Alternatives never meet in one query.
+            return {}
+        return retargets(self.facts, self.to)
+
+    def bake(self, model: Transformer, weights: Weights) -> Weights:
+        if not self.strengths.any():
+            raise ValueError(f"{self!r} reached direct success at no strength: nothing to bake.")
+        return super().bake(model, weights)
+
+    def part(self, indices: Sequence[int]) -> Edit:
+        """The terms of some of the facts."""
+        chosen = torch.tensor(indices, dtype=torch.long)
+        return replace(
+            self,
+            terms=self.terms[chosen],
+            facts=tuple(self.facts[i] for i in indices),
+            to=tuple(self.to[i] for i in indices),
+            strengths=self.strengths[chosen],
+            succeeded=self.succeeded[chosen],
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Edits(Intervention):
+    """Alternative edits of one fact each, made and judged alone. Index it to get one.
+
+    A sweep goes through them with `over={"edit": ALL}`.
+    """
+
+    stacked: Edit
+
+    def __len__(self) -> int:
+        return len(self.stacked.facts)
+
+    @overload
+    def __getitem__(self, index: int) -> Edit: ...
+    @overload
+    def __getitem__(self, index: slice) -> Edits: ...
+    def __getitem__(self, index: int | slice) -> Edit | Edits:
+        chosen = range(len(self))[index]
+        return (
+            Edits(self.stacked.part(chosen))
+            if isinstance(chosen, range)
+            else self.stacked.part([chosen])
+        )
+
+    def __iter__(self) -> Iterator[Edit]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Edits({len(self):,} alternatives, direct {self.direct})"
+
+    @property
+    def direct(self) -> Rate:
+        """How many of the edits reached direct success when they were made."""
+        return self.stacked.direct
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """Each fact with its new tail, site, strength and success."""
+        return self.stacked.table
+
+    def at(self, **values: Any) -> Intervention:
+        """With `edit=i`, that edit; otherwise all of them, restricted or scaled alike."""
+        if "edit" in values:
+            return self[values.pop("edit")].at(**values)
+        return Edits(self.stacked.at(**values))  # type: ignore[arg-type]
+
+    def every(self, axis: str) -> Sequence[Any] | None:
+        return range(len(self)) if axis == "edit" else self.stacked.every(axis)
+
+    @property
+    def retargeted(self) -> NoReturn:
+        raise ValueError(
+            f"These {len(self):,} edits are alternatives, each made to act alone. Pick one with "
+            "`edits[i]`, sweep over 'edit', or make one edit of them all with `edit_jointly`."
+        )

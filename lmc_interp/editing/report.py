@@ -1,0 +1,133 @@
+"""What `propagation` found, query by query and as rates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import pandas as pd
+
+from lmc_interp.data.graph import CHAIN_SPLITS, Fact
+from lmc_interp.data.queries import Queries
+from lmc_interp.editing.probes import ID_SPLITS
+from lmc_interp.engine.rates import Rate
+from lmc_interp.errors import unknown
+
+KINDS = ("direct", "probe", "unrelated 1-hop", "unrelated 2-hop", "co-resident")
+MEASURES = ("direct", "strong", "weak", *KINDS[2:])
+COSINE_BINS = (-1.0, 0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """The effects of edits. Every rate but `direct` counts only edits that succeeded directly.
+
+    Intervals resample edited facts, since the queries of one edit are not independent.
+
+    Attributes:
+        rows: `table` with token ids in place of names.
+    """
+
+    facts: tuple[Fact, ...]
+    queries: Queries
+    rows: pd.DataFrame
+
+    def __repr__(self) -> str:
+        lines = [f"{name:<16} {self.rate(name)}" for name in MEASURES]
+        lines[1] += "".join(
+            f"\n  {split:<14} {self.rate('strong', split)}" for split in CHAIN_SPLITS
+        )
+        lost = (f"  {n:,} {kind}: {gate}" for (kind, gate), n in self.excluded.items())
+        return "\n".join(
+            [f"Propagation of {len(self.facts):,} edited facts", *lines, "excluded", *lost]
+        )
+
+    @property
+    def direct(self) -> Rate:
+        """Edited facts whose direct query gives the new tail."""
+        return self.rate("direct")
+
+    @property
+    def strong(self) -> Rate:
+        """ID probes, trained or held out, that give the answer that the edit implies (Eq. 3)."""
+        return self.rate("strong")
+
+    @property
+    def weak(self) -> Rate:
+        """ID probes whose answer changed at all."""
+        return self.rate("weak")
+
+    @property
+    def unrelated_1hop(self) -> Rate:
+        """Other facts whose answer moved."""
+        return self.rate("unrelated 1-hop")
+
+    @property
+    def unrelated_2hop(self) -> Rate:
+        """2-hop queries that use no edited fact and whose answer moved."""
+        return self.rate("unrelated 2-hop")
+
+    @property
+    def co_resident(self) -> Rate:
+        """Facts with an edited fact's dominant expert whose answer moved."""
+        return self.rate("co-resident")
+
+    def rate(self, measure: str, split: str | None = None) -> Rate:
+        """Any rate. "strong" and "weak" take a split of the probes: "train", "id" or "ood"."""
+        if measure not in MEASURES:
+            raise unknown("measure", measure, MEASURES)
+        on_probes = measure in ("strong", "weak")
+        if split is not None and (not on_probes or split not in CHAIN_SPLITS):
+            raise unknown(f"split of {measure!r}:", split, CHAIN_SPLITS if on_probes else [None])
+        rows = self._counted("probe" if on_probes else measure)
+        if on_probes:
+            rows = rows[rows["split"].isin([split] if split else ID_SPLITS)]
+        return _rate(rows, to_expected=measure in ("direct", "strong"))
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """Every rate with its counts and 95% interval."""
+        rates = {name: self.rate(name) for name in MEASURES}
+        for name in ("strong", "weak"):
+            rates |= {f"{name}, {split}": self.rate(name, split) for split in CHAIN_SPLITS}
+        return pd.DataFrame([rate.as_row() for rate in rates.values()], index=list(rates))
+
+    def leakage(self, bins: Sequence[float] = COSINE_BINS) -> pd.DataFrame:
+        """Co-resident facts that moved, by the cosine of their hidden vector with the edited one."""
+        rows = self._counted("co-resident")
+        cosines = pd.cut(rows["cosine"].clip(-1, 1 - 1e-6), list(bins), right=False)
+        groups = rows.groupby(cosines, observed=False)
+        table = {cosine: _rate(group, to_expected=False).as_row() for cosine, group in groups}
+        return pd.DataFrame.from_dict(table, orient="index").rename_axis("cosine")
+
+    @property
+    def excluded(self) -> pd.Series:
+        """How many queries of each kind each gate kept out of the rates."""
+        return self.rows.groupby(["kind", "excluded"], observed=True).size()
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """One row per edit and query: the answers before, expected and after, and any gate.
+
+        "edit" indexes `facts`; it is -1 for queries that belong to no single fact of a joint edit.
+        """
+        assert self.queries.kg is not None
+        names = self.queries.kg.vocab.names
+        table = self.rows.assign(
+            **{
+                c: pd.Categorical.from_codes(self.rows[c], names)
+                for c in ("before", "expected", "after")
+            }
+        )
+        table.insert(2, "query", self.queries.text)
+        return table
+
+    def _counted(self, kind: str) -> pd.DataFrame:
+        return self.rows[(self.rows["kind"] == kind) & self.rows["excluded"].isna()]
+
+
+def _rate(rows: pd.DataFrame, *, to_expected: bool) -> Rate:
+    hits = rows["after"] == rows["expected"] if to_expected else rows["after"] != rows["before"]
+    one_edit = rows["edit"].nunique() < 2
+    return Rate.of(hits, clusters=None if one_edit else rows["edit"])

@@ -1,0 +1,72 @@
+"""The paper's edit: a sparse write to the most active value rows."""
+
+from collections.abc import Iterable
+from typing import overload
+
+import torch
+import torch.nn.functional as F
+
+from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.data.graph import Fact
+from lmc_interp.editing.edit import Edit, Edits
+from lmc_interp.editing.request import Request
+from lmc_interp.editing.strength import Strength, alternatives
+from lmc_interp.localization.locate import read_keys
+from lmc_interp.sites import Site
+
+
+@overload
+def edit_row(
+    model: Transformer,
+    facts: Fact,
+    to: str,
+    *,
+    m: int | None = None,
+    key_at: Site | str | None = None,
+    strength: Strength = None,
+    overshoot: float = 2.0,
+) -> Edit: ...
+@overload
+def edit_row(
+    model: Transformer,
+    facts: Iterable[Fact],
+    to: str | Iterable[str],
+    *,
+    m: int | None = None,
+    key_at: Site | str | None = None,
+    strength: Strength = None,
+    overshoot: float = 2.0,
+) -> Edits: ...
+def edit_row(
+    model: Transformer,
+    facts: Fact | Iterable[Fact],
+    to: str | Iterable[str],
+    *,
+    m: int | None = None,
+    key_at: Site | str | None = None,
+    strength: Strength = None,
+    overshoot: float = 2.0,
+) -> Edit | Edits:
+    """Give a fact a new tail by writing to an expert's rows (Eq. 5) or an MLP's columns (Eq. 6).
+
+    The model is untouched. Many facts give `Edits`: alternatives, each made as if it were alone.
+
+    Args:
+        model: The model.
+        facts: A fact of its graph, or many.
+        to: The new tail, or one for each fact.
+        m: How many rows to write; by default 1 in an expert and 4 in an MLP.
+        key_at: Where the key is taken, and so which matrix is edited, as `at` in `locate`.
+        strength: α. By default the first that makes the direct query give the new tail is
+            searched for. A list is searched in its place; a number is used as it is.
+        overshoot: Go this many times past the α that was found, if the direct answer holds
+            there. The paper's protocol is 1.
+    """
+    request = Request.of(model, facts, to)
+    keys = read_keys(model, request.queries, key_at)
+    rows = keys.top_rows(m)
+    active = torch.zeros_like(keys.hidden).scatter(1, rows, keys.hidden.gather(1, rows))
+    write_keys = F.normalize(active, dim=1)
+    if keys.component == "mlp":  # Eq. 6 divides by the squared length, Eq. 5 by the length.
+        write_keys = write_keys / active.norm(dim=1, keepdim=True).clamp(min=1e-12)
+    return alternatives(request, keys, write_keys, strength, overshoot, facts)

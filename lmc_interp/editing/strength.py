@@ -1,0 +1,108 @@
+"""The search for an edit's strength. It looks at the direct query alone."""
+
+import warnings
+from collections.abc import Iterable
+from numbers import Real
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from lmc_interp.data.graph import Fact
+from lmc_interp.editing.edit import Edit, Edits
+from lmc_interp.editing.request import Request
+from lmc_interp.engine.metrics import flips_to
+from lmc_interp.engine.sweep import score
+from lmc_interp.interventions.deltas import Origin, Terms, WeightDelta
+from lmc_interp.localization.locate import Keys
+
+Strength = float | Iterable[float] | None
+
+# How far the edit moves the direct query's residual, as multiples of that residual's length.
+RELATIVE_STRENGTHS = 2 ** (torch.arange(-8, 13) / 2)
+STRENGTHS_PER_ROUND = 5
+
+
+def alternatives(
+    request: Request,
+    keys: Keys,
+    write_keys: Float[Tensor, "fact hidden"],
+    strength: Strength,
+    overshoot: float,
+    given: Fact | Iterable[Fact],
+) -> Edit | Edits:
+    """Edits along these keys, each with its own strength: one if a single fact was given."""
+    check_overshoot(overshoot)
+    unit = Terms(keys.component, keys.layers, keys.experts, write_keys, request.directions)
+    everyone = torch.arange(len(unit))
+    if strength is None:
+        moved_by_one = keys.weights * (write_keys * keys.hidden).sum(dim=1)
+        grid = (keys.resid_norms / moved_by_one)[:, None] * RELATIVE_STRENGTHS
+        grid = grid.nan_to_num(nan=0, posinf=0)  # A fact with no active unit cannot be edited.
+    else:
+        grid = _listed(strength).to(write_keys).expand(len(unit), -1)
+    if isinstance(strength, Real):
+        strengths, succeeded = grid[:, 0].clone(), _succeed(request, unit, everyone, grid)[:, 0]
+    else:
+        strengths, succeeded = _first_success(request, unit, grid)
+        if overshoot > 1 and succeeded.any():
+            # The furthest of three steps that the direct answer survives; the last is known to.
+            further = strengths[succeeded, None] * torch.tensor([overshoot, overshoot**0.5, 1])
+            holds = _succeed(request, unit, everyone[succeeded], further[:, :2])
+            holds = torch.cat([holds, torch.ones_like(holds[:, :1])], dim=1)
+            strengths[succeeded] = further.gather(1, holds.max(dim=1, keepdim=True).indices)[:, 0]
+        warn_of_failures(succeeded, "Those edits change nothing.")
+    edit = request.edit(unit.scaled(strengths), strengths, succeeded)
+    return edit if isinstance(given, Fact) else Edits(edit)
+
+
+def check_overshoot(overshoot: float) -> None:
+    """Refuse an overshoot that would weaken an edit."""
+    if not 1 <= overshoot < torch.inf:
+        raise ValueError(f"overshoot must be 1 or more, not {overshoot}.")
+
+
+def warn_of_failures(succeeded: Bool[Tensor, " fact"], consequence: str) -> None:
+    """Say how many facts no strength could edit."""
+    if not succeeded.all():
+        warnings.warn(
+            f"{int((~succeeded).sum()):,} of {len(succeeded):,} facts did not reach direct "
+            f"success at any strength. {consequence}",
+            stacklevel=4,
+        )
+
+
+def _listed(strength: float | Iterable[float]) -> Float[Tensor, " strength"]:
+    values = [float(v) for v in (strength if isinstance(strength, Iterable) else [strength])]
+    if not values or not all(0 < value < torch.inf for value in values):
+        raise ValueError(f"strength takes positive numbers, not {strength!r}.")
+    return torch.tensor(sorted(values), dtype=torch.float64)
+
+
+def _first_success(
+    request: Request, unit: Terms, grid: Float[Tensor, "fact strength"]
+) -> tuple[Float[Tensor, " fact"], Bool[Tensor, " fact"]]:
+    strengths, succeeded = grid.new_zeros(len(grid)), torch.zeros(len(grid), dtype=torch.bool)
+    # A pass costs about as much as a hundred queries, so few facts try all strengths at once.
+    for tried in grid.split(max(STRENGTHS_PER_ROUND, 100 // len(grid)), dim=1):
+        left = (~succeeded).nonzero()[:, 0]
+        if len(left):
+            found, first = _succeed(request, unit, left, tried[left]).max(dim=1)
+            succeeded[left], strengths[left] = found, tried[left, first] * found
+    return strengths, succeeded
+
+
+def _succeed(
+    request: Request, unit: Terms, facts: Int[Tensor, " n"], strengths: Float[Tensor, "n strength"]
+) -> Bool[Tensor, "n strength"]:
+    """Whether each of these facts gives its new tail at each of its strengths."""
+    rows = facts.repeat_interleave(strengths.shape[1])
+    delta = WeightDelta(
+        origin=Origin.of(request.model),
+        terms=unit[rows].scaled(strengths.flatten()),
+        term_of_query=torch.arange(len(rows)),
+    )
+    hits = score(
+        request.model, request.queries[rows], delta, metric=flips_to(request.targets[rows])
+    )
+    return hits.view(strengths.shape).bool()

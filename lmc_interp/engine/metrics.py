@@ -1,0 +1,106 @@
+"""Per-query measures of a run, which a sweep can take a piece at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float, Int, Shaped
+from torch import Tensor
+
+from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.data.queries import Queries, token_tensor
+from lmc_interp.engine.result import Result, known_answers
+from lmc_interp.errors import require_one_each
+
+# Queries stand for their true answers, and a result for its predictions.
+Answers = Queries | Result | str | Sequence[str] | int | Tensor | None
+Tokens = Int[Tensor, " query"]
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    """A function of a result and of some answer tokens for each of its queries."""
+
+    name: str
+    measure: Callable[..., Shaped[Tensor, " query"]]
+    answers: tuple[Answers, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Metric({self.name!r})"
+
+    def tokens(self, model: Transformer, queries: Queries) -> list[Tokens]:
+        """The answers as token ids, one per query."""
+        return [answer_tokens(model, queries, answers) for answers in self.answers]
+
+
+def correct() -> Metric:
+    """Whether the prediction is the graph's answer."""
+    return Metric("correct", _predicts, (None,))
+
+
+def flips_to(answers: Answers) -> Metric:
+    """Whether the prediction is these answers; for donor queries, the donors' answers."""
+    return Metric("flipped", _predicts, (answers,))
+
+
+def changes_from(answers: Answers = None) -> Metric:
+    """Whether the prediction is anything but these answers, by default the graph's."""
+    return Metric("changed", lambda result, tokens: ~_predicts(result, tokens), (answers,))
+
+
+def probability(of: Answers = None) -> Metric:
+    """The probability of these answers, by default the graph's, over the whole vocabulary."""
+    return Metric("probability", _probability, (of,))
+
+
+def logit_diff(of: Answers, minus: Answers = None) -> Metric:
+    """The logit of some answers less that of others, by default the graph's."""
+    return Metric("logit difference", _logit_diff, (of, minus))
+
+
+def prediction() -> Metric:
+    """The predicted token's id."""
+    return Metric("prediction", lambda result: result.predictions)
+
+
+def _predicts(result: Result, tokens: Tokens) -> Tensor:
+    return result.predictions == tokens
+
+
+def _logit(result: Result, tokens: Tokens) -> Float[Tensor, " query"]:
+    return result.answer_logits.gather(1, tokens[:, None])[:, 0].double()
+
+
+def _probability(result: Result, tokens: Tokens) -> Float[Tensor, " query"]:
+    logits = result.answer_logits
+    precise = torch.promote_types(logits.dtype, torch.float32)
+    return logits.softmax(dim=1, dtype=precise).gather(1, tokens[:, None])[:, 0]
+
+
+def _logit_diff(result: Result, of: Tokens, minus: Tokens) -> Float[Tensor, " query"]:
+    return _logit(result, of) - _logit(result, minus)
+
+
+def answer_tokens(model: Transformer, queries: Queries, answers: Answers) -> Tokens:
+    """The token id that `answers` stands for in each query, on the model's device."""
+    if answers is None:
+        tokens = known_answers(queries)
+    elif isinstance(answers, Queries):
+        tokens = known_answers(Queries(token_tensor(answers, model.kg), model.kg))
+    elif isinstance(answers, Result):
+        token_tensor(answers.queries, model.kg)
+        tokens = answers.predictions
+    elif isinstance(answers, str):
+        tokens = torch.tensor(model.to_single_token(answers))
+    elif isinstance(answers, Tensor | int):
+        tokens = torch.as_tensor(answers)
+    else:
+        tokens = torch.tensor([model.to_single_token(name) for name in answers])
+    if tokens.ndim > 1:
+        raise ValueError(f"Answers are one token per query, not shape {list(tokens.shape)}.")
+    tokens = tokens.expand(len(queries)) if tokens.ndim == 0 else tokens
+    require_one_each(len(tokens), "answers", len(queries))
+    model.check_queries(Queries(token_tensor(tokens[:, None], None)))
+    return tokens.to(model.W_E.device, torch.long)

@@ -1,0 +1,50 @@
+"""What a forward pass is asked for, and the plain way to run one."""
+
+from dataclasses import dataclass
+
+from jaxtyping import Float
+from torch import Tensor, arange
+
+from lmc_interp.backends.native import Backend
+from lmc_interp.backends.place import Place
+from lmc_interp.backends.rows import Rows
+from lmc_interp.engine.hooks import Recorded, acting, recording, targets_of
+from lmc_interp.engine.intervention import Cell
+
+AnswerLogits = Float[Tensor, "cell row d_vocab"]
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """Every cell on every row.
+
+    Attributes:
+        record: The places to record.
+        donated: What the actions' donors gave, as [row, column, ...].
+        needs_logits: If not, the pass may end after the last recorded place.
+    """
+
+    backend: Backend
+    rows: Rows
+    cells: list[Cell]
+    record: list[Place]
+    donated: Recorded
+    needs_logits: bool = True
+
+
+def run_padded(job: Pass) -> tuple[AnswerLogits | None, Recorded]:
+    """An ordinary call of the model, with no shortcut for anybody's hook to notice."""
+    rows, n_cells = job.rows, len(job.cells)
+    tokens = rows.queries.tokens.repeat(n_cells, 1)
+    starts = arange(len(tokens), device=tokens.device).view(n_cells, -1, 1) * rows.width
+    slots = starts + (arange(rows.width, device=tokens.device) - rows.lengths[:, None]) % rows.width
+    work = [
+        (action, targets_of(rows, action.place.positions(rows), cell_slots))
+        for cell, cell_slots in zip(job.cells, slots, strict=True)
+        for action in cell.actions
+    ]
+    recorded: Recorded = {}
+    hooks = acting(work, job.donated) + [recording(p, rows, slots, recorded) for p in job.record]
+    with job.backend.attached(hooks):
+        logits = job.backend.model(tokens)
+    return logits[:, -1].unflatten(0, (n_cells, -1)).clone(), recorded

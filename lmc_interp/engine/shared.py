@@ -1,0 +1,165 @@
+"""The fast way to run a pass: each distinct token state is computed once.
+
+Every token starts as part of the baseline, where queries with a common prefix share it, and all
+cells share all of it. It splits off, as a copy, at the first stage that could change it: one where
+an action reaches it, or where it attends to a token that has split. So a variant resumes where it
+departs from the baseline, at those positions only, and one that never departs costs nothing.
+"""
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from lmc_interp.architectures.layout import Tree
+from lmc_interp.backends.native import Hook, Stage
+from lmc_interp.backends.rows import Rows
+from lmc_interp.engine.hooks import Recorded, acting, recording, targets_of
+from lmc_interp.engine.intervention import Action
+from lmc_interp.engine.passes import AnswerLogits, Pass
+
+Grid = Int[Tensor, "cell row pos"]
+
+
+def run_shared(job: Pass) -> tuple[AnswerLogits | None, Recorded]:
+    """Run the model stage by stage, on the distinct token states only."""
+    return _SharedPass(job).run()
+
+
+class _SharedPass:
+    """The state of a pass between stages.
+
+    Attributes:
+        state: One row with the residual of each distinct token; at first, the token ids.
+        slots: Which of those each position of each query in each cell is.
+        split: Which positions have left the baseline.
+        needed: Which positions anything still depends on.
+    """
+
+    def __init__(self, job: Pass) -> None:
+        self.job, rows = job, job.rows
+        self.position = torch.arange(rows.width, device=rows.index.device)
+        shape = (len(job.cells), len(rows), rows.width)
+        self.baseline, self.n_baseline = _prefix_ids(rows)
+        self.variant, self.n_ids = self._variant_ids()
+        self.split = torch.zeros(shape, dtype=torch.bool, device=rows.index.device)
+        self.needed = self.position < rows.lengths[:, None]
+        self.state = rows.by_position.reshape(1, -1)
+        self.slots = (
+            torch.arange(self.state.shape[1]).to(self.position).view(shape[1:]).expand(shape)
+        )
+        self._regroup()
+
+    def run(self) -> tuple[AnswerLogits | None, Recorded]:
+        job, rows = self.job, self.job.rows
+        stages = job.backend.stages
+        if not job.needs_logits:
+            stages = stages[: 1 + max(place.stage for place in job.record)]
+        last_attention = max((i for i, stage in enumerate(stages) if stage.attends), default=-1)
+        actions_at: dict[int, list[tuple[int, Action, Tensor]]] = {}
+        for number, cell in enumerate(job.cells):
+            for action in cell.actions:
+                entry = (number, action, action.place.positions(rows))
+                actions_at.setdefault(action.place.stage, []).append(entry)
+
+        recorded: Recorded = {}
+        unsettled = False
+        for index, stage in enumerate(stages):
+            actions = actions_at.get(index, [])
+            moved = self._split_reached(stage, actions) if actions else False
+            unsettled |= moved
+            if stage.attends and unsettled:
+                moved, unsettled = self._split_followers() or moved, False
+            if index == last_attention + 1:
+                self.needed, moved = self._outputs(index), True
+            if moved:
+                self._regroup()
+            hooks = self._acting(actions)
+            hooks += [
+                recording(p, rows, self.slots, recorded) for p in job.record if p.stage == index
+            ]
+            with job.backend.attached(hooks):
+                self.state = stage.run(self.state, self.layout)
+        if not job.needs_logits:
+            return None, recorded
+        answers = self.slots[:, torch.arange(len(rows)).to(self.position), rows.lengths - 1]
+        return job.backend.model.unembed(self.state[0])[answers], recorded
+
+    def _variant_ids(self) -> tuple[Grid, int]:
+        """The id that each position takes if it splits. Those that change alike still share."""
+        cells, rows = self.job.cells, self.job.rows
+        if not any(cell.actions for cell in cells):
+            return self.baseline.expand(len(cells), -1, -1), self.n_baseline
+        groups = torch.stack([cell.variants(rows) for cell in cells])
+        groups = groups * len(cells) + torch.arange(len(cells)).to(groups)[:, None]
+        # The length matters because position -1 depends on it.
+        groups = groups * (rows.width + 1) + rows.lengths
+        distinct, ids = (groups[..., None] * self.n_baseline + self.baseline).unique(
+            return_inverse=True
+        )
+        return ids + self.n_baseline, self.n_baseline + len(distinct)
+
+    def _split_reached(self, stage: Stage, actions: list[tuple[int, Action, Tensor]]) -> bool:
+        """Split the tokens that this stage's actions can change. Says whether there were any."""
+        rows, before = self.job.rows, self.split.clone()
+        routing = None
+        for number, action, positions in actions:
+            reached, at = positions >= 0, positions.clamp(min=0)
+            # Donors never see substituted weights, so then even an equal donor differs.
+            idle = None if self.job.cells[number].weights else action.idle(rows)
+            if idle is not None:
+                reached = reached & ~idle
+            if stage.memory is not None and (experts := action.only_through(rows)) is not None:
+                routing = stage.memory.route(self.state)[2][0] if routing is None else routing
+                routed = routing[self.slots[number].gather(1, at)]
+                reached = reached & (routed[..., None] == experts[:, None, None]).flatten(2).any(2)
+            self.split[number].scatter_reduce_(1, at, reached, "amax")
+        return not self.split.equal(before)
+
+    def _split_followers(self) -> bool:
+        """Split the tokens that attend to a split one. Says whether there were any."""
+        before, self.split = self.split, self.split.cumsum(dim=2) > 0
+        return not self.split.equal(before)
+
+    def _outputs(self, stage: int) -> Bool[Tensor, "row pos"]:
+        """The positions that are read from this stage on, when no attention is left."""
+        rows = self.job.rows
+        wanted = [place.positions(rows) for place in self.job.record if place.stage >= stage]
+        positions = torch.cat([rows.lengths[:, None] - 1, *wanted], dim=1)
+        return (positions[..., None] == self.position).any(dim=1)
+
+    def _regroup(self) -> None:
+        """Make `state` hold each needed id once, copied from where it was until now."""
+        width = self.job.rows.width
+        ids = self.variant.where(self.split, self.baseline).where(self.needed, self.n_ids)
+        # Any position with an id can stand for it; the spare last id collects the unneeded.
+        standing_for = ids.new_full((self.n_ids + 1,), -1)
+        standing_for[ids.flatten()] = torch.arange(ids.numel(), device=ids.device)
+        is_live = standing_for >= 0
+        is_live[-1] = False
+        chosen = standing_for[is_live]
+        self.state = self.state[0].index_select(0, self.slots.flatten()[chosen])[None]
+        self.slots = (is_live.cumsum(dim=0) - 1)[ids]
+        positions = chosen % width
+        earlier = self.slots.view(-1, width).index_select(0, chosen // width)
+        itself = torch.arange(len(chosen), device=ids.device)[:, None]
+        self.layout = Tree(
+            positions[None], earlier.where(self.position < positions[:, None], itself)
+        )
+
+    def _acting(self, actions: list[tuple[int, Action, Tensor]]) -> list[tuple[str, Hook]]:
+        rows = self.job.rows
+        work = [
+            (action, targets_of(rows, positions, self.slots[n], self.split[n] & self.needed))
+            for n, action, positions in actions
+        ]
+        return acting(work, self.job.donated)
+
+
+def _prefix_ids(rows: Rows) -> tuple[Int[Tensor, "row pos"], int]:
+    """An id for each distinct prefix of the queries, and how many there are."""
+    ids, count = [torch.zeros_like(rows.index)], 0
+    for tokens in rows.by_position.T:
+        distinct, level = (ids[-1] << 32 | tokens).unique(return_inverse=True)
+        ids.append(level + count)
+        count += len(distinct)
+    return torch.stack(ids[1:], dim=1), count

@@ -1,0 +1,1 @@
+"""The interventions: patches, lesions, weight deltas and functions of your own."""

@@ -1,0 +1,140 @@
+"""Where a patch's values come from, other than from donors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from transformer_lens import ActivationCache
+
+from lmc_interp.architectures.hook_names import position_axis
+from lmc_interp.backends.native import Backend
+from lmc_interp.backends.place import Place, index_tensor
+from lmc_interp.backends.rows import Rows
+from lmc_interp.data.queries import Queries, QueriesLike
+from lmc_interp.engine.hooks import padded_slots, read
+from lmc_interp.engine.intervention import Cell
+from lmc_interp.engine.planner import execute
+from lmc_interp.engine.result import kept_axes
+from lmc_interp.sites import Site
+
+
+@dataclass(frozen=True, eq=False)
+class Mean:
+    """The mean activation of some queries. Made by `mean`."""
+
+    over: QueriesLike
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The activation itself plus Gaussian noise. Made by `noise`."""
+
+    std: float
+    seed: int
+
+
+def mean(over: QueriesLike) -> Mean:
+    """A patch source: the site's mean over these queries, position by position."""
+    return Mean(over)
+
+
+def noise(std: float, seed: int = 0) -> Noise:
+    """A patch source: the activation plus Gaussian noise, as in causal tracing.
+
+    A query gets the same noise in whatever batch it runs.
+    """
+    if not 0 <= std < float("inf"):
+        raise ValueError(f"The noise's standard deviation must be 0 or more, not {std}.")
+    return Noise(std, seed)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Values for one place, as [query or 1, column or 1, *features].
+
+    Attributes:
+        origin: The queries that the values were read from, if they are known.
+    """
+
+    values: Tensor
+    origin: Queries | None = None
+    is_per_query: bool = False
+
+
+def from_tensor(tensor: Tensor, places: list[Place]) -> list[Table]:
+    """A tensor shaped like the site's recording, or like one token's features, or a scalar."""
+    place, kept = places[0], kept_axes(places)
+    sizes = {"layer": len(places), "pos": 0, **place.axes}
+    for axis, index in place.site.indices.items():
+        if axis in sizes and axis != "layer":
+            sizes[axis] = index_tensor(index).shape[1]
+    if place.queries is not None:
+        sizes["layer"] = 1
+    axes = {"query": 0} | {
+        axis: n for (axis, n), keep in zip(sizes.items(), kept, strict=True) if keep
+    }
+    shape = list(tensor.shape)
+    if tensor.ndim <= sum(kept[2:]):
+        shape = [1] * (len(axes) - tensor.ndim) + shape
+    if len(shape) != len(axes) or any(
+        n and m not in (1, n) for m, n in zip(shape, axes.values(), strict=True)
+    ):
+        expected = ", ".join(f"{axis}={n}" if n else axis for axis, n in axes.items())
+        raise ValueError(
+            f"A tensor of shape {list(tensor.shape)} does not fit {place.site}. It must be "
+            f"[{expected}], or just the features of one token; an axis of size 1 is repeated."
+        )
+    given = dict(zip(axes, shape, strict=True))
+    full = tensor.reshape([given.get(axis, 1) for axis in ("query", *sizes)])
+    layers = full.expand(-1, len(places), *full.shape[2:]).unbind(dim=1)
+    return [Table(values, is_per_query=len(values) > 1) for values in layers]
+
+
+def from_cache(
+    backend: Backend, cache: ActivationCache | Mapping[str, Tensor], place: Place
+) -> Table:
+    """The place's part of a cache from `run_with_cache`."""
+    if place.module not in cache.keys():  # noqa: SIM118 - ActivationCache has no __contains__.
+        raise ValueError(f"The cache has no {place.module}; it was left out of that run.")
+    activation, tokens = cache[place.module].to(backend.device), getattr(cache, "input_ids", None)
+    if not getattr(cache, "has_batch_dim", True):
+        activation = activation[None]
+    shape = activation.movedim(position_axis(place.module), 1).shape
+    tokens = (
+        torch.zeros(shape[:2], dtype=torch.long) if tokens is None else torch.atleast_2d(tokens)
+    )
+    owner_graph = getattr(getattr(cache, "model", None), "kg", backend.model.kg)
+    features = tuple(size or shape[1] for size in place.axes.values())
+    if shape != (*tokens.shape, *features) or owner_graph != backend.model.kg:
+        raise ValueError(
+            f"The cached {place.module} is from another model or graph, or was cut by pos_slice."
+        )
+    origin = backend.queries(tokens)
+    place.check(origin, int(origin.lengths.min()))
+    is_token = Queries(tokens, backend.model.kg).is_token.to(backend.device)
+    if "key" in place.axes and not origin.tokens.equal(tokens.cpu()):
+        raise ValueError("To patch attention from a cache, pad on the left and no further.")
+    rows = Rows.of(origin, torch.arange(len(origin), device=backend.device))
+    slots = padded_slots(is_token, rows.width)
+    return Table(read(place, activation, rows, slots[None])[0], origin, is_per_query=True)
+
+
+def from_mean(backend: Backend, source: Mean, place: Place) -> Table:
+    """The place's mean. The cells of a sweep that differ only in features share one run."""
+    if place.indexed_axis and place.is_per_query or place.selects_slots:
+        raise ValueError(f"{place.site} selects other features in each query, so has no mean.")
+    if "slot" in place.axes and place.module.endswith("ids"):
+        raise ValueError("Expert ids have no mean; patch 'router' instead.")
+    queries = backend.queries(source.over)
+    if place.site.pos is None and not queries.is_token.all():
+        raise ValueError("A mean over queries of different lengths needs a site with `pos`.")
+    key = (source, place.module, place.site.pos)
+    if key not in backend.memo:
+        whole = replace(place, site=Site(place.module, pos=place.site.pos), queries=None)
+        pieces = execute(backend, queries, [Cell()], 1, [whole], needs_logits=False)
+        total = sum(piece.recorded[whole][0].sum(dim=0, dtype=torch.float64) for piece in pieces)
+        backend.memo[key] = total / len(queries)
+    columns = backend.memo[key]
+    first_query = columns.new_zeros(len(columns), dtype=torch.long)
+    return Table(place.take(columns, first_query)[None], queries[0])

@@ -1,0 +1,1 @@
+"""Where a fact lives, and when each hop happens."""

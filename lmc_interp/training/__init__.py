@@ -1,0 +1,1 @@
+"""A thin trainer: recipes, packed batches, optimizers and the loop."""

@@ -1,0 +1,168 @@
+"""The training loop."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from lmc_interp.architectures.config import Config, get_config
+from lmc_interp.architectures.history import History
+from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.data.graph import SPLITS, KnowledgeGraph
+from lmc_interp.data.synthetic import generate_graph
+from lmc_interp.engine.sweep import accuracy
+from lmc_interp.errors import unknown
+from lmc_interp.training.batches import Batches, Packing
+from lmc_interp.training.objective import Objective
+from lmc_interp.training.optimizers import Optimizers
+from lmc_interp.training.recipe import Recipe, read_recipe
+from lmc_interp.zoo import store
+from lmc_interp.zoo.checkpoint import load, snapshot_folder, write_model
+
+Callback = Callable[[Transformer, Mapping[str, float]], bool | None]
+
+EVAL_QUERIES = 1000
+
+
+def train(
+    recipe: str | Path | Recipe,
+    out: str | Path | None = None,
+    *,
+    kg: KnowledgeGraph | None = None,
+    device: str | torch.device = "cpu",
+    compile: bool = False,
+    callback: Callback | None = None,
+    progress: bool = True,
+    **changes: Any,
+) -> Transformer:
+    """Train a model. `model.history` has its curve and grokking onset.
+
+    Args:
+        recipe: A shipped recipe's name, a TOML file or a `Recipe`.
+        out: A folder that gets a checkpoint at every evaluation. If it holds one of this recipe,
+            training goes on from there as if it had never stopped.
+        kg: A graph to use in place of the one that the recipe generates.
+        device: Such as "cpu" or "cuda".
+        compile: Use `torch.compile`, which needs a C++ compiler on the CPU.
+        callback: Called with the model and the curve's new row after each evaluation. If it
+            returns True, training stops there, and can be resumed.
+        progress: Show a progress bar.
+        changes: Recipe fields to change, such as `steps=2000` or `config={"d_model": 64}`.
+    """
+    recipe = read_recipe(recipe, **changes)
+    config = get_config(recipe.model, **recipe.config)
+    kg = _graph_of(recipe) if kg is None else kg
+    folder = None if out is None else Path(out).expanduser()
+    with torch.inference_mode(False), torch.enable_grad(), _denormals_flushed():
+        model, optimizers = _start(recipe, config, kg, folder, _available(device))
+        packing = Packing(
+            groups=recipe.groups, compositions=recipe.compositions, extra_facts=recipe.extra_facts
+        )
+        batches = Batches(kg, packing, recipe.seed, model.W_E.device)
+        objective = Objective(model, recipe, compile=compile)
+        start = model.history.step
+        steps = range(start + 1, recipe.steps + 1)
+        with tqdm(steps, initial=start, total=recipe.steps, disable=not progress) as bar:
+            for step in bar:
+                loss = objective(batches[step])
+                loss.backward()
+                optimizers.step(step - 1)
+                snapshot = recipe.snapshot_every and step % recipe.snapshot_every == 0
+                if step % recipe.eval_every and step < recipe.steps and not snapshot:
+                    continue
+                row = _evaluate(model, recipe, step, loss.item())
+                bar.set_postfix({name: f"{row[name]:.3f}" for name in ("loss", *SPLITS)})
+                if folder is not None:
+                    _save(model, optimizers, folder, snapshot=bool(snapshot))
+                if callback is not None and callback(model, dict(row)) is True:
+                    break
+    return model
+
+
+def _graph_of(recipe: Recipe) -> KnowledgeGraph:
+    settings = signature(generate_graph).parameters
+    for name in recipe.graph.keys() - settings.keys():
+        raise unknown("graph setting", name, settings)
+    return generate_graph(**recipe.graph)  # type: ignore[arg-type]
+
+
+def _available(device: str | torch.device) -> torch.device:
+    device = torch.device(device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("Torch finds no CUDA device here. Train with device='cpu'.")
+    return device
+
+
+def _start(
+    recipe: Recipe, config: Config, kg: KnowledgeGraph, folder: Path | None, device: torch.device
+) -> tuple[Transformer, Optimizers]:
+    """A new model and optimizers, or those of the checkpoint in the folder."""
+    fields = recipe.model_dump(mode="json")
+    if folder is None or not (folder / store.MANIFEST).exists():
+        if folder is not None:
+            folder.mkdir(parents=True, exist_ok=True)  # Fail now, not after the first steps.
+        model = Transformer(config, kg, seed=recipe.seed, history=History(fields)).to(device)
+        return model, Optimizers(model, recipe)
+
+    model, manifest = load(folder, device=device), store.read_manifest(folder)
+    saved = model.history.recipe or {}
+    differences = [
+        f"{name} is {saved.get(name)!r} there and {value!r} here"
+        for name, value in fields.items()
+        if saved.get(name) != value
+    ]
+    if differences or model.kg != kg or model.config != config or model.history.edits:
+        cause = "; ".join(differences[:3]) or "its graph, config or edits differ"
+        raise FileExistsError(f"{folder} holds another run: {cause}. Choose a new folder.")
+    optimizers = Optimizers(model, recipe)
+    if model.history.step < recipe.steps:
+        if "optimizer" not in manifest["files"]:
+            raise FileExistsError(f"{folder} holds no optimizer state, so its run cannot go on.")
+        optimizers.restore(store.read_part(folder, manifest, "optimizer"))
+    return model, optimizers
+
+
+def _evaluate(model: Transformer, recipe: Recipe, step: int, loss: float) -> dict[str, float]:
+    """Add a row to the curve. The last one is of the weights as stored, on the whole splits."""
+    if not torch.tensor(loss).isfinite():
+        raise FloatingPointError(f"The loss is {loss} at step {step}. Lower the learning rate.")
+    last = step == recipe.steps
+    if last:
+        for parameter in model.parameters():
+            parameter.data.copy_(parameter.data.to(getattr(torch, recipe.stored_as)))
+    row = {"step": step, "lr": recipe.lr_at(step - 1), "loss": loss}
+    for split in SPLITS:
+        queries = model.graph.split(split)
+        sample = torch.randperm(len(queries), generator=torch.Generator().manual_seed(0))
+        rate = accuracy(model, queries if last else queries[sample[:EVAL_QUERIES].sort().values])
+        row |= {split: rate.value, f"n_{split}": rate.total}
+    evaluations = (*model.history.evaluations, row)
+    model.history = replace(model.history, step=step, evaluations=evaluations)
+    return row
+
+
+def _save(model: Transformer, optimizers: Optimizers, folder: Path, *, snapshot: bool) -> None:
+    recipe, step = optimizers.recipe, model.history.step
+    stored_as = getattr(torch, recipe.stored_as)
+    if snapshot:  # First, since a run that resumes after this step will not come back to it.
+        write_model(model, snapshot_folder(folder, step), dtype=stored_as, overwrite=True)
+    if step == recipe.steps:
+        write_model(model, folder, dtype=stored_as, overwrite=True)
+    else:
+        write_model(model, folder, dtype=None, overwrite=True, optimizer=optimizers.state())
+
+
+@contextmanager
+def _denormals_flushed() -> Iterator[None]:
+    """Gradients of facts that are already learnt underflow, which slows many CPUs down."""
+    were_flushed = (torch.tensor(1e-30) * 1e-10).item() == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(were_flushed)

@@ -1,0 +1,1 @@
+"""Loading and saving models, and the ones that ship with the package."""

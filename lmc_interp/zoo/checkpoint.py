@@ -1,0 +1,137 @@
+"""Models to folders and back. docs/checkpoints.md describes the format."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmc_interp.architectures.config import Config
+from lmc_interp.architectures.history import History
+from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.data.graph import CHAIN_SPLITS, KnowledgeGraph
+from lmc_interp.data.vocabulary import Vocabulary
+from lmc_interp.errors import unknown
+from lmc_interp.zoo import store
+from lmc_interp.zoo.catalogue import model_folders
+
+
+def load(
+    source: str | Path,
+    seed: int | None = None,
+    *,
+    step: int | None = None,
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> Transformer:
+    """A trained model with its graph, in eval mode. Nothing is downloaded and no pickle is read.
+
+    Args:
+        source: "dense", "loop", "dense-mem" or "lmc"; or a folder from `save` or `train`.
+        seed: Which run of a shipped model; 0 by default.
+        step: The snapshot of a training run that was taken after this many steps.
+        device: Where to put the weights.
+        dtype: What to convert them to.
+    """
+    folder = _folder_of(source, seed)
+    if step is not None:
+        taken = sorted(int(f.parent.name) for f in folder.glob(f"snapshots/*/{store.MANIFEST}"))
+        if step not in taken:
+            raise unknown(f"snapshot of {source}:", step, taken or ["none were taken"])
+        folder = snapshot_folder(folder, step)
+    manifest = store.read_manifest(folder)
+    try:
+        config, history = Config(**manifest["config"]), _history_from(manifest["history"])
+        kg = _graph_from(folder, manifest) if "graph" in manifest["files"] else None
+        stored = store.read_part(folder, manifest, "weights")
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{folder / store.MANIFEST} is damaged: {error!r}") from None
+    with torch.inference_mode(False):
+        weights = {name: weight.to(device, dtype, copy=True) for name, weight in stored.items()}
+        return Transformer(config, kg, weights=weights, history=history)
+
+
+def save(
+    model: Transformer,
+    folder: str | Path,
+    *,
+    dtype: torch.dtype | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Write a model's config, weights, graph and history to a folder, all or nothing.
+
+    Args:
+        model: Its weights are saved, not its hooks: `bake` an edit to keep it.
+        folder: Made if need be. Other files in it are left alone.
+        dtype: What to store the weights as; by default, what they are.
+        overwrite: Replace a different checkpoint in that folder, which is otherwise an error.
+    """
+    write_model(model, Path(folder).expanduser(), dtype=dtype, overwrite=overwrite)
+
+
+def write_model(
+    model: Transformer,
+    folder: Path,
+    *,
+    dtype: torch.dtype | None,
+    overwrite: bool,
+    optimizer: store.Tensors | None = None,
+) -> None:
+    """`save`, with the optimizer's state if a training run is to go on from here."""
+    if not isinstance(model, Transformer):
+        raise TypeError(f"Expected a model and then a folder, not {type(model).__name__}.")
+    fields: dict[str, Any] = {"config": asdict(model.config), "history": asdict(model.history)}
+    weights = {name: weight.to(dtype=dtype) for name, weight in model.named_parameters()}
+    for name, weight in model.named_parameters():
+        if dtype is not None and not weights[name].isfinite().equal(weight.isfinite()):
+            raise ValueError(f"{name} has values too large for {dtype}. Save a wider type.")
+    parts: dict[str, store.Tensors] = {"weights": weights}
+    if (kg := model.kg) is not None:
+        fields["graph"] = {"entities": kg.vocab.entities, "relations": kg.vocab.relations}
+        parts["graph"] = _graph_tensors(kg)
+    if optimizer is not None:
+        parts["optimizer"] = optimizer
+    store.write(folder, fields, parts, overwrite=overwrite)
+
+
+def snapshot_folder(run: Path, step: int) -> Path:
+    """Where a run keeps the snapshot of one step."""
+    return run / "snapshots" / str(step)
+
+
+def _folder_of(source: str | Path, seed: int | None) -> Path:
+    shipped, folder = model_folders(), Path(source).expanduser()
+    if not isinstance(source, str) or source not in shipped:
+        if not folder.is_dir():
+            raise FileNotFoundError(str(unknown("model (or folder)", str(source), shipped)))
+        if seed is not None:
+            raise ValueError(f"{folder} holds one model; `seed` chooses among shipped ones.")
+        return folder
+    if seed is None and (folder / store.MANIFEST).is_file():
+        raise ValueError(
+            f"{source!r} is both a shipped model and a folder here. Write './{source}' for the "
+            "folder, or pass seed=0 for the shipped model."
+        )
+    if (seed or 0) not in shipped[source]:
+        raise unknown(f"seed of {source!r}:", seed, shipped[source])
+    return shipped[source][seed or 0]
+
+
+def _graph_tensors(kg: KnowledgeGraph) -> dict[str, Tensor]:
+    narrow = (torch.uint8, torch.int16, torch.int32)
+    dtype = next(dtype for dtype in narrow if len(kg.vocab) <= torch.iinfo(dtype).max)
+    tables = {"triples": kg.triples, **kg.chains}
+    return {"is_ood": kg.is_ood} | {name: table.to(dtype) for name, table in tables.items()}
+
+
+def _graph_from(folder: Path, manifest: dict[str, Any]) -> KnowledgeGraph:
+    tables = store.read_part(folder, manifest, "graph")
+    chains = {name: tables[name].long() for name in CHAIN_SPLITS}
+    vocab = Vocabulary(manifest["graph"]["entities"], manifest["graph"]["relations"])
+    return KnowledgeGraph(vocab, tables["triples"].long(), tables["is_ood"], chains)
+
+
+def _history_from(fields: dict[str, Any]) -> History:
+    edits = tuple(map(tuple, fields["edits"]))
+    return History(fields["recipe"], fields["step"], tuple(fields["evaluations"]), edits)
