@@ -2,6 +2,8 @@
 
 from lmc_interp import plot
 from lmc_interp.architectures.config import Config, get_config, register
+from lmc_interp.architectures.gpt2 import from_gpt2
+from lmc_interp.architectures.bridge import to_bridge
 from lmc_interp.architectures.transformer import Transformer, build
 from lmc_interp.data.graph import Fact, KnowledgeGraph
 from lmc_interp.data.queries import Pairs, Queries

@@ -15,6 +15,13 @@ class Cache(ActivationCache):
 
     model: Any
 
+    @classmethod
+    def of(cls, plain: ActivationCache, model: Any) -> "Cache":
+        """The same activations as TransformerLens's own cache holds."""
+        cache = cls(plain.cache_dict, model, plain.has_batch_dim)
+        cache.input_ids = plain.input_ids
+        return cache
+
     def __getitem__(self, key: Any) -> Tensor:
         if not isinstance(key, str):
             return super().__getitem__(key)
@@ -29,10 +36,7 @@ class Cache(ActivationCache):
         return isinstance(key, str) and self._own_name(key) in self.cache_dict
 
     def apply_slice_to_batch_dim(self, batch_slice: Any) -> "Cache":
-        sliced = super().apply_slice_to_batch_dim(batch_slice)
-        cache = Cache(sliced.cache_dict, self.model, sliced.has_batch_dim)
-        cache.input_ids = sliced.input_ids
-        return cache
+        return Cache.of(super().apply_slice_to_batch_dim(batch_slice), self.model)
 
     def get_full_resid_decomposition(
         self,

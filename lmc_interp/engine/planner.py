@@ -22,6 +22,7 @@ from lmc_interp.engine.shared import run_shared
 LONGEST_SHARED_QUERY = 32
 # Every pass computes the baseline again, so it should serve at least this many cells.
 CELLS_PER_BASELINE = 48
+PROGRESS_DELAY_SECONDS = 2
 
 _budget_bytes = ContextVar("memory budget", default=256 * 2**20)
 
@@ -73,7 +74,9 @@ def execute(
     capacity = _rows_per_pass(backend, queries, record)
     most = min(most_cells or n_cells, capacity, max(CELLS_PER_BASELINE, capacity // len(queries)))
     index, first = torch.arange(len(queries), device=backend.device), 0
-    with tqdm(total=n_cells * len(queries), unit="run", delay=2, leave=False) as progress:
+    with tqdm(
+        total=n_cells * len(queries), unit="run", delay=PROGRESS_DELAY_SECONDS, leave=False
+    ) as progress:
         for block in _blocks(backend, cells, ceil(n_cells / ceil(n_cells / most))):
             for cell in block:
                 cell.check(queries, shortest)

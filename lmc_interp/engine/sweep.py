@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from itertools import product
 from math import prod
 from numbers import Number
@@ -31,6 +31,7 @@ MetricLike = Metric | Callable[[Result], Shaped[Tensor, " query"]]
 Axis = All | Iterable[Any] | Mapping[Any, Any]
 
 MOST_SWEEP_VALUES = 2**30
+MOST_AXIS_VALUES = 2**22
 
 
 def sweep(
@@ -186,6 +187,10 @@ def _axis(
         given = _every(backend, queries, varied, name)
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise TypeError(f"Axis {name!r} needs ALL, a list or a dict, not {given!r}.")
+    if isinstance(given, Sized) and len(given) > MOST_AXIS_VALUES:
+        raise ValueError(
+            f"Axis {name!r} has more than {MOST_AXIS_VALUES:,} values. Sweep in parts."
+        )
     if isinstance(given, Mapping):
         labels, values = list(given), list(given.values())
     else:

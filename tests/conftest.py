@@ -1,0 +1,43 @@
+from functools import cache
+
+import pytest
+
+import lmc_interp as li
+from tests.helpers import CELLS, lively, tiny_config, tiny_graph
+
+
+@pytest.fixture(scope="session")
+def kg():
+    return tiny_graph()
+
+
+@pytest.fixture(params=CELLS)
+def model(request, kg):
+    """Each of the four cells, tiny and random."""
+    return lively(tiny_config(request.param, bias=True), kg)
+
+
+@pytest.fixture
+def lmc(kg):
+    return lively(tiny_config("lmc", bias=True), kg)
+
+
+@pytest.fixture
+def loop(kg):
+    return lively(tiny_config("loop"), kg)
+
+
+@pytest.fixture(scope="session")
+def pairs(kg):
+    return kg.bridge_pairs(6)
+
+
+@pytest.fixture(scope="session")
+def shipped():
+    """Loads a shipped model once. Tests must leave it as it is."""
+    return cache(li.load)
+
+
+@pytest.fixture(params=CELLS)
+def trained(request, shipped):
+    return shipped(request.param)

@@ -1,0 +1,54 @@
+"""Tiny models and the checks that many tests share."""
+
+import hashlib
+
+import torch
+
+import lmc_interp as li
+from lmc_interp.architectures.watching import watched
+
+CELLS = ("dense", "loop", "dense-mem", "lmc")
+TINY = {"d_model": 16, "n_heads": 2, "d_expert": 8}
+
+
+def tiny_graph(seed=0):
+    return li.generate_graph(24, 10, 6, phi=3, min_ood_queries=12, seed=seed)
+
+
+def tiny_config(cell, **changes):
+    experts = {"n_experts": 5} if li.get_config(cell).n_experts else {}
+    return li.get_config(cell, **TINY | experts | changes)
+
+
+def lively(config, kg, seed=0):
+    """A float64 model whose weights are large enough for every part to matter."""
+    model = li.build(config, kg).double()
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        drawn = 0.3 * torch.randn(parameter.shape, generator=generator)
+        parameter.data.copy_(drawn + (parameter.ndim == 1 and name.endswith("weight")))
+    return model
+
+
+def close(actual, expected, atol=1e-8):
+    torch.testing.assert_close(
+        torch.as_tensor(actual), torch.as_tensor(expected), atol=atol, rtol=0, check_dtype=False
+    )
+
+
+def differ(first, second, by=1e-3):
+    assert (torch.as_tensor(first) - torch.as_tensor(second)).abs().max() > by
+
+
+def weights_hash(model):
+    content = b"".join(p.detach().numpy().tobytes() for p in model.parameters())
+    return hashlib.sha256(content).hexdigest()
+
+
+def is_hooked(model):
+    return watched(*model.modules())
+
+
+def last_logits(model, queries):
+    with torch.no_grad():
+        return model(queries)[:, -1]
