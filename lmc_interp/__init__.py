@@ -1,16 +1,18 @@
 """Locate, patch and edit facts in looped and memory-augmented transformers."""
 
 from lmc_interp import plot
+from lmc_interp.architectures.bridge import to_bridge
 from lmc_interp.architectures.config import Config, get_config, register
 from lmc_interp.architectures.gpt2 import from_gpt2
-from lmc_interp.architectures.bridge import to_bridge
 from lmc_interp.architectures.transformer import Transformer, build
 from lmc_interp.data.graph import Fact, KnowledgeGraph
 from lmc_interp.data.queries import Pairs, Queries
 from lmc_interp.data.synthetic import generate_graph
 from lmc_interp.editing.edit import Edit, Edits
+from lmc_interp.editing.joint import edit_jointly
 from lmc_interp.editing.probes import sample_edits
 from lmc_interp.editing.propagation import propagation
+from lmc_interp.editing.rank_one import edit_whitened
 from lmc_interp.editing.report import Report
 from lmc_interp.editing.rows import edit_row
 from lmc_interp.engine.applied import applied
@@ -48,3 +50,72 @@ from lmc_interp.sites import ALL, Site, per_query
 from lmc_interp.training.loop import train
 from lmc_interp.training.recipe import Recipe
 from lmc_interp.zoo.checkpoint import load, save
+
+__all__ = [
+    "ALL",
+    "Config",
+    "Edit",
+    "Edits",
+    "Fact",
+    "Intervention",
+    "KnowledgeGraph",
+    "Location",
+    "Pairs",
+    "Queries",
+    "Rate",
+    "Recipe",
+    "Report",
+    "Result",
+    "Site",
+    "Transformer",
+    "ablate",
+    "accuracy",
+    "answer_directions",
+    "applied",
+    "bake",
+    "bridge_substitution",
+    "build",
+    "causal_trace",
+    "changes_from",
+    "co_residents",
+    "confident_facts",
+    "correct",
+    "edit_jointly",
+    "edit_row",
+    "edit_whitened",
+    "expert_knockout",
+    "flips_to",
+    "force",
+    "from_gpt2",
+    "generate_graph",
+    "get_config",
+    "hop_steps",
+    "interchange",
+    "intervene",
+    "lesion",
+    "load",
+    "locate",
+    "logit_diff",
+    "logit_lens",
+    "mean",
+    "memory_budget",
+    "memory_off",
+    "noise",
+    "patch",
+    "per_query",
+    "plot",
+    "prediction",
+    "probability",
+    "propagation",
+    "rates",
+    "register",
+    "reuse",
+    "routing",
+    "run",
+    "sample_edits",
+    "save",
+    "suppress",
+    "sweep",
+    "to_bridge",
+    "train",
+]

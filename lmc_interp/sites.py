@@ -117,7 +117,7 @@ class Site:
         """The indices that are given."""
         return {axis: getattr(self, axis) for axis in AXES if getattr(self, axis) is not None}
 
-    def at(self, **indices: Index) -> Site:
+    def at(self, **indices: Any) -> Site:
         """This site with other indices. A new step drops the old layer, and the reverse."""
         depth = {"step": None, "layer": None} if indices.keys() & {"step", "layer"} else {}
         return replace(self, **(depth | indices))

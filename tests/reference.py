@@ -1,4 +1,4 @@
-"""A plain forward pass of one query, written from the paper's equations and not from the package."""
+"""A plain forward pass of one query, written from the paper's equations alone."""
 
 import math
 

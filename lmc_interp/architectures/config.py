@@ -49,6 +49,9 @@ class Config:
         for name in counts.split():
             require_count(name, getattr(self, name))
         require_count("n_experts", self.n_experts, least=0)
+        for name in ("looped", "shared_memory", "bias"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {value!r}.")
         if self.d_model % self.n_heads:
             raise ValueError(f"n_heads ({self.n_heads}) must divide d_model ({self.d_model}).")
         if self.activation not in ("gelu", "gelu_new"):

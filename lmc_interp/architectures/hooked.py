@@ -41,9 +41,7 @@ class AliasedHooks(HookedRootModule):
         ]
         return [name for name in names if self._fires(name)]
 
-    def add_hook(  # type: ignore[override]
-        self, name: str | Callable[[str], bool], *args: Any, **kwargs: Any
-    ) -> None:
+    def add_hook(self, name: str | Callable[[str], bool], *args: Any, **kwargs: Any) -> None:
         for own_name in self.hook_names(name):
             super().add_hook(own_name, *args, **kwargs)
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from lmc_interp.architectures.config import Config
+from lmc_interp.architectures.kernels import affine
 from lmc_interp.architectures.watching import watched
 
 Residual = Float[Tensor, "batch pos d_model"]
@@ -33,7 +34,7 @@ class Linear(nn.Module):
         self.bias = blank(d_out) if bias else None
 
     def forward(self, x: Float[Tensor, "*batch d_in"]) -> Float[Tensor, "*batch d_out"]:
-        return F.linear(x, self.weight.T, self.bias)
+        return affine(x, self.weight.T, self.bias)
 
     @property
     def bias_or_zeros(self) -> Float[Tensor, " d_out"]:
@@ -56,7 +57,7 @@ class Unembed(Embed):
     """Dot products with a table of vectors."""
 
     def forward(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_vocab"]:
-        return F.linear(x, self.weight)
+        return affine(x, self.weight)
 
 
 class LayerNorm(nn.Module):

@@ -52,14 +52,22 @@ class Tree:
 
     def attend(self, q: Heads, k: Heads, v: Heads) -> Heads:
         """Attention of each token to the tokens that precede it in its own query."""
-        n_tokens, n_keys = self.context.shape
-        # With the short key axis first, every reduction over it is vectorised along the tokens.
-        index = self.context.T.flatten()
-        keys, values = (x[0].index_select(0, index).unflatten(0, (n_keys, -1)) for x in (k, v))
-        scores = (keys * q).sum(dim=-1) * q.shape[-1] ** -0.5
-        unseen = torch.arange(n_keys, device=q.device)[:, None] > self.positions
-        pattern = scores.masked_fill(unseen[..., None], -torch.inf).softmax(dim=0)
-        return (pattern[..., None] * values).sum(dim=0, keepdim=True)
+        # Elementwise work on short axes is several times slower in half precision.
+        precise = torch.promote_types(q.dtype, torch.float32)
+        queries, keys, values = (x.squeeze(0).to(precise) for x in (q, k, v))
+        # A key at a time: nothing larger than the input is made, and a token's own needs no copy.
+        earlier = self.context.unbind(dim=1)[:-1]
+        scores = torch.stack(
+            [(queries * keys).sum(dim=-1)]
+            + [(queries * keys.index_select(0, tokens)).sum(dim=-1) for tokens in earlier]
+        )
+        unseen = torch.arange(len(scores), device=q.device)[:, None] > self.positions
+        scores = scores.masked_fill(unseen[..., None], -torch.inf) * q.shape[-1] ** -0.5
+        own, *others = scores.softmax(dim=0)[..., None]
+        z = own * values
+        for weight, tokens in zip(others, earlier, strict=True):
+            z = z.addcmul(weight, values.index_select(0, tokens))
+        return z[None].to(q.dtype)
 
 
 Layout = Padded | Tree

@@ -42,6 +42,16 @@ class LensModel(AliasedHooks):
     W_in, W_out, b_in, b_out = (_stacked("mlp", w) for w in _BLOCK_WEIGHTS["mlp"])
 
     @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        return self.W_E.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The weights' type."""
+        return self.W_E.dtype
+
+    @property
     def W_E(self) -> Float[Tensor, "d_vocab d_model"]:
         return self.embed.weight
 

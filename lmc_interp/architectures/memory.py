@@ -1,12 +1,12 @@
 """The memory: a router, and expert MLPs that each run on their own tokens only."""
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from lmc_interp.architectures.config import Config
+from lmc_interp.architectures.kernels import grouped_matmul
 from lmc_interp.architectures.layers import LayerNorm, Linear, Residual, blank, gelu
 
 ExpertIds = Int[Tensor, "batch pos k"]
@@ -35,22 +35,10 @@ class ExpertLinear(nn.Module):
         order = ids.argsort(stable=True)
         rows = x.flatten(end_dim=-2)
         grouped = rows.index_select(0, order // (len(ids) // len(rows)))
-        out = _grouped_matmul(grouped, self.weight, ids.bincount(minlength=len(self.weight)))
+        out = grouped_matmul(grouped, self.weight, ids.bincount(minlength=len(self.weight)))
         place = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=x.device))
         out = out.index_select(0, place) + self.bias.index_select(0, ids)
         return out.unflatten(0, expert_ids.shape)
-
-
-def _grouped_matmul(
-    x: Float[Tensor, "row d_in"],
-    weight: Float[Tensor, "expert d_in d_out"],
-    counts: Int[Tensor, " expert"],
-) -> Float[Tensor, "row d_out"]:
-    # Torch's kernel takes no doubles, and only rows that are a multiple of 16 bytes.
-    if weight.dtype == torch.float64 or weight.shape[1] % 8 or weight.shape[2] % 8:
-        groups = zip(x.split(counts.tolist()), weight.unbind(), strict=True)
-        return torch.cat([rows @ matrix for rows, matrix in groups])
-    return F.grouped_mm(x.to(weight.dtype), weight, offs=counts.cumsum(0, dtype=torch.int32))
 
 
 class Values(ExpertLinear):

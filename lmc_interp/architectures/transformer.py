@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
@@ -186,7 +185,7 @@ class Transformer(LensModel):
 
     def _tie(self, parameters: Weights) -> None:
         install(self, self.config, parameters)
-        self.cfg.device, self.cfg.dtype = str(self.W_E.device), self.W_E.dtype
+        self.cfg.device, self.cfg.dtype = str(self.device), self.dtype
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         # A move between some devices makes new parameters, one per module.

@@ -30,7 +30,7 @@ def install(model: nn.Module, config: Config, parameters: Mapping[str, Tensor]) 
         for attribute, current in module._parameters.items():
             name = stored_name(f"{path}.{attribute}", config)
             if current is not None and name in parameters:
-                module._parameters[attribute] = parameters[name]  # type: ignore[assignment]
+                module._parameters[attribute] = parameters[name]
 
 
 def initial_weights(shapes: Mapping[str, torch.Size], config: Config, seed: int) -> Weights:

@@ -50,7 +50,7 @@ class Backend:
                 f"Expected a model from `load`, `build` or `train`, not {type(model).__name__}."
             )
         self.model = model
-        self.device = model.W_E.device
+        self.device = model.device
         self.memo: dict[Hashable, Any] = {}
 
     def queries(self, source: QueriesLike) -> Queries:

@@ -11,7 +11,7 @@ from lmc_interp.architectures.config import Config
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.backends.place import index_tensor
 from lmc_interp.errors import unknown
-from lmc_interp.sites import COMPONENTS, PerQuery, Site
+from lmc_interp.sites import AXES, COMPONENTS, PerQuery, Site
 
 QueryMask = Bool[Tensor, " query"] | None
 
@@ -114,7 +114,7 @@ def axes_of(model: Transformer, hook: str) -> dict[str, int]:
 
 def feature_sizes(model: Transformer, axes: dict[str, int]) -> dict[str, int]:
     """The feature indices that a site may give at a hook point with these axes."""
-    sizes = {axis: axes[axis] for axis in ("head", "expert", "neuron") if axis in axes}
+    sizes = {axis: size for axis, size in axes.items() if axis in AXES}
     return sizes | {"expert": model.config.n_experts} if "slot" in axes else sizes
 
 

@@ -49,11 +49,12 @@ class Edit(WeightDelta):
             return f"Edit({len(self.facts):,} facts together, direct {self.direct}{shown})"
         terms = self.terms
         matrix = f"expert {int(terms.experts)}" if terms.component == "memory" else "MLP"
+        rows = int(terms.keys.count_nonzero())
         return (
-            f"Edit({self.facts[0]} -> {self.to[0]}: {int(terms.keys.count_nonzero())} rows of {matrix}, "
+            f"Edit({self.facts[0]} -> {self.to[0]}: {rows} row{'s' * (rows != 1)} of {matrix}, "
             f"key at layer {int(terms.layers)}, strength {float(self.strengths):.3g}"
             f"{'' if self.succeeded else ', FAILED'}{shown})"
-        ).replace(": 1 rows", ": 1 row")
+        )
 
     @property
     def direct(self) -> Rate:

@@ -31,6 +31,7 @@ def propagation(
     *,
     hop: int = 1,
     shared_with: Iterable[Transformer] = (),
+    only_correct: bool = True,
     unrelated: int | QueriesLike = 50,
     co_resident: bool = True,
     seed: int = 0,
@@ -46,6 +47,7 @@ def propagation(
         edit: From `edit_row`, `edit_whitened` or `edit_jointly`.
         hop: 1 or 2: which hop of the probes the edited fact is.
         shared_with: Models that must also have been right before, for a probe set shared by all.
+        only_correct: If False, facts and probes count even if they were answered wrongly before.
         unrelated: How many atomic and how many held-out 2-hop queries to draw, the same for every
             edit; or the queries themselves.
         co_resident: Also run every fact that shares the edited expert.
@@ -102,10 +104,10 @@ def propagation(
     is_direct, is_gated = kinds == KINDS.index("direct"), kinds <= KINDS.index("probe")
     gates = dict(trials.gates)
     before = _answers_before(model, trials.queries, _passing(gates))
-    truth, scored = trials.queries.answers, is_gated & _passing(gates)
+    truth, scored = trials.queries.answers, is_gated & _passing(gates) & only_correct
     gates["wrong before"] = scored & (before != truth)
     gates["wrong in a shared model"] = torch.zeros_like(scored)
-    for other in others:
+    for other in others if only_correct else ():
         gates["wrong in a shared model"] |= scored & (
             _answers_before(other, trials.queries, scored) != truth
         )

@@ -94,7 +94,7 @@ class Report:
         return pd.DataFrame([rate.as_row() for rate in rates.values()], index=list(rates))
 
     def leakage(self, bins: Sequence[float] = COSINE_BINS) -> pd.DataFrame:
-        """Co-resident facts that moved, by the cosine of their hidden vector with the edited one."""
+        """Co-resident facts that moved, by their hidden vector's cosine with the edited one."""
         rows = self._counted("co-resident")
         cosines = pd.cut(rows["cosine"].clip(-1, 1 - 1e-6), list(bins), right=False)
         groups = rows.groupby(cosines, observed=False)

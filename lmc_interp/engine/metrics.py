@@ -103,4 +103,4 @@ def answer_tokens(model: Transformer, queries: Queries, answers: Answers) -> Tok
     tokens = tokens.expand(len(queries)) if tokens.ndim == 0 else tokens
     require_one_each(len(tokens), "answers", len(queries))
     model.check_queries(Queries(token_tensor(tokens[:, None], None)))
-    return tokens.to(model.W_E.device, torch.long)
+    return tokens.to(model.device, torch.long)

@@ -96,7 +96,7 @@ def run_donors(backend: Backend, cells: list[Cell], index: torch.Tensor | None =
     for action in (action for cell in cells for action in cell.actions):
         if action.donors is not None:
             wanted.setdefault(action.donors, []).append(action.place)
-    donated = {}
+    donated: Recorded = {}
     for donors, places in wanted.items():
         everyone = torch.arange(len(donors), device=backend.device)
         rows = Rows.of(donors, everyone if index is None else index)
@@ -141,10 +141,10 @@ def _blocks(backend: Backend, cells: Iterable[Cell], size: int) -> Iterator[list
 def _rows_per_pass(backend: Backend, queries: Queries, record: list[Place]) -> int:
     config, width = backend.model.config, queries.tokens.shape[1]
     d_vocab = backend.model.cfg.d_vocab
-    # The widest moment of a layer: the MLP, the gathered keys and values, or the experts.
+    # The widest moment of a layer: the MLP, attention, the experts or the logits.
     widest = max(
         2 * config.d_mlp,
-        3 * (min(width, LONGEST_SHARED_QUERY) + 1) * config.d_model + 2 * config.n_heads * width,
+        6 * config.d_model + 3 * config.n_heads * width,
         config.top_k * (4 * config.d_model + 3 * config.d_expert) * bool(config.n_experts),
         d_vocab,
     )

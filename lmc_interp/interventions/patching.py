@@ -5,8 +5,8 @@ from __future__ import annotations
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from numbers import Real
 
+import numpy as np
 import torch
 from einops import einsum
 from jaxtyping import Bool, Float, Int
@@ -86,7 +86,7 @@ class Patch(Intervention):
             tables = [from_mean(backend, source, place) for place in places]
         elif isinstance(source, ActivationCache | Mapping):
             tables = [from_cache(backend, source, place) for place in places]
-        elif isinstance(source, Real) or (
+        elif isinstance(source, int | float | np.number) or (
             isinstance(source, Tensor) and _is_values(source, places)
         ):
             values = (

@@ -122,7 +122,7 @@ def from_cache(
 
 def from_mean(backend: Backend, source: Mean, place: Place) -> Table:
     """The place's mean. The cells of a sweep that differ only in features share one run."""
-    if place.indexed_axis and place.is_per_query or place.selects_slots:
+    if (place.indexed_axis and place.is_per_query) or place.selects_slots:
         raise ValueError(f"{place.site} selects other features in each query, so has no mean.")
     if "slot" in place.axes and place.module.endswith("ids"):
         raise ValueError("Expert ids have no mean; patch 'router' instead.")

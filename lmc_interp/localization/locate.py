@@ -18,11 +18,13 @@ from lmc_interp.engine.metrics import correct
 from lmc_interp.engine.run import record
 from lmc_interp.errors import require_count
 from lmc_interp.localization.lens import first_true, read_layers
-from lmc_interp.sites import COMPONENTS, Site, as_site, per_query
+from lmc_interp.sites import COMPONENTS, Index, Site, as_site, per_query
 
 Component = Literal["mlp", "memory"]
 
 PAPER_ROWS = {"memory": 1, "mlp": 4}
+# What a value matrix is shown: the hidden vectors, and for experts their ids and weights.
+KEY_COMPONENTS = {"mlp": ["neuron"], "memory": ["expert_hidden", "expert_ids", "expert_weights"]}
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +56,8 @@ class Location:
         where = f"step {self.step}, layer {self.layer}"
         if self.component == "mlp":
             return f"{self.fact}: MLP columns {list(self.rows)} ({where})"
-        return f"{self.fact}: expert {self.expert}, rows {list(self.rows)}, weight {self.weight:.2f} ({where})"
+        expert = f"expert {self.expert} with weight {self.weight:.2f}"
+        return f"{self.fact}: {expert}, rows {list(self.rows)} ({where})"
 
 
 @overload
@@ -111,6 +114,7 @@ class Keys:
     """
 
     component: Component
+    pos: Index
     layers: Int[Tensor, " query"]
     experts: Int[Tensor, " query"]
     weights: Float[Tensor, " query"]
@@ -136,8 +140,7 @@ def read_keys(model: Transformer, queries: Queries, at: Site | str | None) -> Ke
         reads = read_layers(model, queries, lens, [correct()])[0, :, 0]
         layers = candidates[first_true(reads, otherwise=len(candidates) - 1)]
     site = Site("resid", layer=per_query(layers), pos=site.pos)
-    names = ["neuron"] if component == "mlp" else ["expert_hidden", "expert_ids", "expert_weights"]
-    sites = [site, *(replace(site, component=name) for name in names)]
+    sites = [site, *(replace(site, component=name) for name in KEY_COMPONENTS[component])]
     resid, hidden, *routing = (values.cpu() for values in record(model, queries, sites))
     experts, weights = torch.zeros_like(layers), torch.ones(len(queries))
     if routing:
@@ -146,7 +149,7 @@ def read_keys(model: Transformer, queries: Queries, at: Site | str | None) -> Ke
         experts, hidden = routing[0][everyone, slots], hidden[everyone, slots]
     precise = torch.promote_types(hidden.dtype, torch.float32)
     weights, hidden, resid = (values.to(precise) for values in (weights, hidden, resid))
-    return Keys(component, layers.clone(), experts, weights, hidden, resid.norm(dim=1))
+    return Keys(component, site.pos, layers.clone(), experts, weights, hidden, resid.norm(dim=1))
 
 
 def key_site(model: Transformer, at: Site | str | None) -> tuple[Site, Component]:

@@ -63,7 +63,7 @@ def train(
         packing = Packing(
             groups=recipe.groups, compositions=recipe.compositions, extra_facts=recipe.extra_facts
         )
-        batches = Batches(kg, packing, recipe.seed, model.W_E.device)
+        batches = Batches(kg, packing, recipe.seed, model.device)
         objective = Objective(model, recipe, compile=compile)
         start = model.history.step
         steps = range(start + 1, recipe.steps + 1)

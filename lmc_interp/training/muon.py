@@ -34,7 +34,7 @@ def _orthogonalised(stack: Float[Tensor, "n rows cols"]) -> Float[Tensor, "n row
     if stack.shape[1] > stack.shape[2]:
         return _orthogonalised(stack.mT).mT
     linear, cubic, quintic = NEWTON_SCHULZ
-    x = nn.functional.normalize(stack, dim=(1, 2), eps=1e-7).bfloat16().contiguous()
+    x = (stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).bfloat16().contiguous()
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)

@@ -1,6 +1,7 @@
 """A recipe's optimizers, stepped together."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,10 @@ class Optimizers:
             else:
                 groups["vector" if parameter.ndim == 1 else "adam"].append(parameter)
         lr, decay = recipe.lr, recipe.weight_decay
-        adam_groups = [{"params": groups["adam"]}, {"params": groups["vector"], "weight_decay": 0}]
+        adam_groups: list[dict[str, Any]] = [
+            {"params": groups["adam"]},
+            {"params": groups["vector"], "weight_decay": 0},
+        ]
         self.members: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(adam_groups, lr, recipe.betas, weight_decay=decay, fused=True)
         ]

@@ -1,0 +1,97 @@
+"""One edit that holds many facts."""
+
+from collections.abc import Iterable
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.data.graph import Fact
+from lmc_interp.data.queries import QueriesLike
+from lmc_interp.editing.edit import Edit, retargets
+from lmc_interp.editing.request import Request
+from lmc_interp.editing.strength import check_overshoot, warn_of_failures
+from lmc_interp.editing.whitening import whitened
+from lmc_interp.engine.intervention import merged_edits
+from lmc_interp.engine.metrics import Metric, flips_to, probability
+from lmc_interp.engine.sweep import score
+from lmc_interp.interventions.deltas import Terms
+from lmc_interp.localization.locate import Keys, read_keys
+from lmc_interp.sites import Site
+
+WANTED_PROBABILITY = 0.9
+# Strengths start at this share of the residual's length, and grow at most 70-fold.
+FIRST_STRENGTH, GROWTH, MOST_ROUNDS = 1 / 8, 1.25, 19
+# Keeps the weights small when a matrix gets more edits than it has rows.
+DAMPING = 0.1
+
+
+def edit_jointly(
+    model: Transformer,
+    facts: Iterable[Fact],
+    to: str | Iterable[str],
+    *,
+    key_at: Site | str | None = None,
+    preserve: QueriesLike | None = None,
+    overshoot: float = 1.3,
+) -> Edit:
+    """Give many facts new tails with one change of weights.
+
+    Each expert, or the MLP, gets C⁻¹Kᵀ(KC⁻¹Kᵀ)⁻¹ αD, with the inverse slightly damped: K holds
+    its facts' gate-weighted keys, D their directions, and C is as in `edit_whitened`. Each fact's
+    α is raised until its direct query gives the new tail a probability of 0.9.
+
+    Args:
+        model: The model, which is untouched.
+        facts: Facts of its graph. One that is given two tails is an error.
+        to: The new tail of each, or one for all.
+        key_at: As in `edit_row`. Of several MLPs, all facts use the median of their own.
+        preserve: As in `edit_whitened`.
+        overshoot: Multiplies all the strengths that were found.
+    """
+    check_overshoot(overshoot)
+    asked = Request.of(model, facts, to)
+    merged_edits(
+        model, (retargets([f], [tail]) for f, tail in zip(asked.facts, asked.to, strict=True))
+    )
+    distinct = dict(zip(asked.facts, asked.to, strict=True))
+    request = Request.of(model, distinct, distinct.values())
+    keys = read_keys(model, request.queries, key_at)
+    if len(keys.layers.unique()) > 1:
+        common = Site(keys.component, layer=int(keys.layers.median()), pos=keys.pos)
+        keys = read_keys(model, request.queries, common)
+    write_keys = _dual_keys(keys, whitened(model, keys, preserve)).to(keys.hidden)
+    unit = Terms(keys.component, keys.layers, keys.experts, write_keys, request.directions)
+
+    def direct(strengths: Tensor, metric: Metric) -> Tensor:
+        trial = request.edit(unit.scaled(strengths), strengths, strengths > 0)
+        return score(model, request.queries, trial, metric=metric)
+
+    strengths = FIRST_STRENGTH * keys.resid_norms
+    for _ in range(MOST_ROUNDS):
+        too_weak = direct(strengths, probability(request.targets)) < WANTED_PROBABILITY
+        if not too_weak.any():
+            break
+        strengths = strengths.where(~too_weak, strengths * GROWTH)
+    strengths = strengths * overshoot
+    # Dropping the facts that failed can change the others, so look again until none does.
+    while True:
+        succeeded = direct(strengths, flips_to(request.targets)).bool()
+        if not strengths[~succeeded].any():
+            break
+        strengths = strengths * succeeded
+    warn_of_failures(succeeded, "The edit leaves them out.", stacklevel=3)
+    return request.edit(unit.scaled(strengths), strengths, succeeded)
+
+
+def _dual_keys(keys: Keys, whitened: Float[Tensor, "fact hidden"]) -> Float[Tensor, "fact hidden"]:
+    """For each fact, a key that its own hidden vector meets and the other edited ones do not."""
+    gates = keys.weights[:, None].double()
+    seen, result = keys.hidden * gates, whitened * gates
+    for expert in keys.experts.unique():
+        own = keys.experts == expert
+        overlaps = result[own] @ seen[own].T
+        overlaps.diagonal().mul_(1 + DAMPING).clamp_(min=1e-30)
+        result[own] = torch.linalg.solve(overlaps, result[own])
+    return result

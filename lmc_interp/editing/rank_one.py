@@ -1,0 +1,58 @@
+"""A rank-one edit that spares other facts."""
+
+from collections.abc import Iterable
+from typing import overload
+
+from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.data.graph import Fact
+from lmc_interp.data.queries import QueriesLike
+from lmc_interp.editing.edit import Edit, Edits
+from lmc_interp.editing.request import Request
+from lmc_interp.editing.strength import Strength, alternatives
+from lmc_interp.editing.whitening import whitened
+from lmc_interp.localization.locate import read_keys
+from lmc_interp.sites import Site
+
+
+@overload
+def edit_whitened(
+    model: Transformer,
+    facts: Fact,
+    to: str,
+    *,
+    key_at: Site | str | None = None,
+    preserve: QueriesLike | None = None,
+    strength: Strength = None,
+    overshoot: float = 2.0,
+) -> Edit: ...
+@overload
+def edit_whitened(
+    model: Transformer,
+    facts: Iterable[Fact],
+    to: str | Iterable[str],
+    *,
+    key_at: Site | str | None = None,
+    preserve: QueriesLike | None = None,
+    strength: Strength = None,
+    overshoot: float = 2.0,
+) -> Edits: ...
+def edit_whitened(
+    model: Transformer,
+    facts: Fact | Iterable[Fact],
+    to: str | Iterable[str],
+    *,
+    key_at: Site | str | None = None,
+    preserve: QueriesLike | None = None,
+    strength: Strength = None,
+    overshoot: float = 2.0,
+) -> Edit | Edits:
+    """Give a fact a new tail by adding α C⁻¹h dᵀ / (hᵀC⁻¹h) to an expert's or an MLP's values.
+
+    Here h is the fact's key and d is Eq. 4's direction. C is the second moment of the keys of the
+    queries in `preserve`, by default every atomic fact. The other arguments are `edit_row`'s.
+    """
+    request = Request.of(model, facts, to)
+    keys = read_keys(model, request.queries, key_at)
+    write_keys = whitened(model, keys, preserve)
+    write_keys /= (write_keys * keys.hidden).sum(dim=1, keepdim=True).clamp(min=1e-300)
+    return alternatives(request, keys, write_keys.to(keys.hidden), strength, overshoot, facts)

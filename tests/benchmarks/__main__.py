@@ -1,0 +1,42 @@
+"""Times lmc_interp beside its peers: `python -m tests.benchmarks`. See docs/benchmarks.md."""
+
+import argparse
+import platform
+from importlib.metadata import version
+
+import pandas as pd
+import torch
+
+from tests.benchmarks import functions, scaling, studies, training
+from tests.benchmarks.sizes import SIZES
+
+SUITES = {
+    "patching": studies.patching,
+    "editing": studies.editing,
+    "accuracy": studies.accuracy,
+    "forward": studies.forward,
+    "training": training.training,
+    "scaling": scaling.scaling,
+    "functions": functions.functions,
+}
+
+parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
+parser.add_argument("--size", choices=SIZES, nargs="+", default=list(SIZES))
+parser.add_argument("--only", choices=SUITES, nargs="+", default=list(SUITES))
+parser.add_argument("--repeats", type=int, help="timed runs of each side (small 5, paper 3)")
+parser.add_argument("--device", default="cpu")
+options = parser.parse_args()
+
+libraries = ("torch", "transformer-lens", "nnsight", "pyvene", "transformers")
+print(f"{platform.machine()}, {options.device}, {torch.get_num_threads()} threads, float32")
+print(", ".join(f"{name} {version(name)}" for name in libraries))
+for name in options.size:
+    size = SIZES[name](options.device, options.repeats)
+    for suite in options.only:
+        table = pd.DataFrame(SUITES[suite](size))
+        print(
+            f"\n{suite}, {name} size",
+            table.to_string(index=False, na_rep="", float_format="{:.3g}".format),
+            sep="\n",
+            flush=True,
+        )

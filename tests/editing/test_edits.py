@@ -1,0 +1,246 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lmc_interp as li
+from lmc_interp import ALL, Site, edit_row, patch
+from tests.helpers import close, differ, last_logits, lively, tiny_config, tiny_graph, weights_hash
+
+
+@pytest.fixture
+def request_(kg):
+    """Six facts, and a new tail for each."""
+    return li.sample_edits(kg, 6)
+
+
+def changes(model, edited):
+    """What was added to each weight that differs."""
+    pairs = zip(model.named_parameters(), edited.parameters(), strict=True)
+    return {name: (new - old).detach() for (name, old), new in pairs if not old.equal(new)}
+
+
+def direction(model, fact, to):
+    return F.normalize(
+        model.W_E[model.to_single_token(to)] - model.W_E[model.to_single_token(fact.tail)], dim=0
+    )
+
+
+def test_the_baked_edit_differs_in_one_row_or_four_columns(trained):
+    fact = trained.kg.facts[0]
+    location = li.locate(trained, fact)
+    [(name, delta)] = changes(trained, li.bake(trained, edit_row(trained, fact, to="e40"))).items()
+    rows = delta.any(dim=-1).nonzero().tolist()
+    if trained.config.n_experts:
+        assert (name, rows) == (
+            "blocks.2.memory.values.weight",
+            [[location.expert, *location.rows]],
+        )
+    else:
+        assert trained.get_parameter(name) is trained.blocks[location.layer].mlp.W_out
+        assert rows == [[row] for row in sorted(location.rows)]
+    assert len(rows) == (1 if trained.config.n_experts else 4)
+
+
+@pytest.mark.parametrize(("m", "step"), [(1, 0), (3, 1), (8, 2)])
+def test_the_expert_write_is_equation_5(lmc, request_, m, step):
+    fact, to = request_[0][0], request_[1][0]
+    edit = edit_row(lmc, fact, to, m=m, key_at=Site("memory", step=step), strength=2.5)
+    _, cache = lmc.run_with_cache(fact.query)
+    hidden = cache[f"steps.{step}.memory.hook_hidden"][0, -1, 0]
+    expert = cache[f"steps.{step}.memory.hook_expert_ids"][0, -1, 0]
+    kept = hidden * (hidden.abs() >= hidden.abs().sort().values[-m])
+    expected = torch.zeros(5, 8, 16, dtype=torch.float64)
+    expected[expert] = 2.5 * torch.outer(kept / kept.norm(), direction(lmc, fact, to))
+    [delta] = changes(lmc, li.bake(lmc, edit)).values()
+    close(delta, expected)
+
+
+@pytest.mark.parametrize("layer", [0, 4, 11])
+def test_the_column_write_is_equation_6(model, request_, layer):
+    fact, to = request_[0][0], request_[1][0]
+    edit = edit_row(model, fact, to, key_at=Site("mlp", layer=layer), strength=2.5)
+    hidden = model.run_with_cache(fact.query)[1]["post", layer][0, -1]
+    kept = hidden * (hidden.abs() >= hidden.abs().sort().values[-4])
+    [delta] = changes(model, li.bake(model, edit)).values()
+    close(delta, 2.5 * torch.outer(kept / kept.square().sum(), direction(model, fact, to)))
+
+
+@pytest.mark.parametrize("make", [edit_row, li.edit_whitened])
+def test_an_edit_in_run_equals_the_baked_edit_also_with_a_patch(model, kg, request_, make):
+    edit = make(model, request_[0][0], request_[1][0], strength=3.0)
+    queries, baked = kg.split("atomic") + kg.split("id"), li.bake(model, edit)
+    close(li.run(model, queries, edit).answer_logits, last_logits(baked, queries))
+    differ(last_logits(baked, queries), last_logits(model, queries))
+    with li.applied(model, edit):
+        close(last_logits(model, queries), last_logits(baked, queries))
+    component = "expert_hidden" if model.config.n_experts else "neuron"
+    for site in (Site("resid", step=0, pos=0), Site(component, step=0, pos=-1), Site("mlp", pos=1)):
+        fixed = patch(site, li.run(model, queries.tokens.flip(0), record=site)[site])
+        expected = li.run(baked, queries, fixed).answer_logits
+        close(li.run(model, queries, edit, fixed).answer_logits, expected)
+        close(li.run(model, queries, fixed, edit).answer_logits, expected)
+
+
+@pytest.mark.parametrize("make", [edit_row, li.edit_whitened])
+def test_many_edits_equal_one_at_a_time(trained, make):
+    facts, tails = li.sample_edits(trained.kg, 4)
+    options = {} if make is edit_row else {"preserve": trained.kg.split("atomic")[::4]}
+    for edit, fact, to in zip(make(trained, facts, tails, **options), facts, tails, strict=True):
+        alone = make(trained, fact, to, **options)
+        assert (edit.facts, edit.to) == (alone.facts, alone.to)
+        torch.testing.assert_close(
+            li.bake(trained, edit).copy_weights(),
+            li.bake(trained, alone).copy_weights(),
+            atol=1e-3,
+            rtol=1e-3,
+        )
+
+
+def test_the_strength_is_the_first_that_succeeds_and_then_twice_that(shipped):
+    model, grid = shipped("lmc"), [0.01 * 1.5**n for n in range(25)]
+    facts, tails = li.sample_edits(model.kg, 3)
+    first = edit_row(model, facts, tails, strength=grid, overshoot=1)
+    for edit, fact, to in zip(first, facts, tails, strict=True):
+        at = [li.run(model, fact.query, edit_row(model, fact, to, strength=s)).names for s in grid]
+        assert float(edit.strengths) == pytest.approx(grid[at.index([to])])
+        assert at[0] == [fact.tail]
+    further = edit_row(model, facts, tails, strength=grid)
+    assert further.table["strength"].tolist() == pytest.approx(2 * first.table["strength"])
+
+
+def test_an_edit_can_act_at_chosen_steps_and_positions_only(lmc, request_):
+    fact = request_[0][0]
+    edit = edit_row(lmc, fact, request_[1][0], key_at=Site("mlp", layer=1), strength=3.0)
+    clean, edited = (
+        li.run(lmc, fact.query, *acting, record="mlp")["mlp"][0]
+        for acting in ([], [edit.at(step=2, pos=1)])
+    )
+    moved = (edited - clean).norm(dim=-1) > 1e-9
+    assert moved.nonzero().tolist() == [[layer, 1] for layer in range(7, 12)]
+    grid = li.sweep(
+        lmc, fact.query, edit, over={"layer": ALL, "scale": [0, 1]}, metric=li.probability()
+    )
+    assert grid["layer"].to_numpy().tolist() == [1, 4, 7, 10]
+    assert grid.sel(scale=0).std() < 1e-12 < grid.sel(scale=1).std()
+    with pytest.raises(ValueError, match=r"only at layers \[1, 4, 7, 10\]"):
+        li.run(lmc, fact.query, edit.at(layer=2))
+    with pytest.raises(ValueError, match="restricted"):
+        li.bake(lmc, edit.at(step=0))
+
+
+def test_edit_bake_save_load(trained, tmp_path):
+    fact, before = trained.kg.facts[0], weights_hash(trained)
+    edit = edit_row(trained, fact, to="e40")
+    with li.applied(trained, edit):
+        li.save(li.bake(trained, edit), tmp_path)
+    loaded = li.load(tmp_path)
+    assert li.run(loaded, fact.query).names == ["e40"]
+    assert loaded.history.edits == ((fact.head, fact.relation, "e40"),)
+    close(
+        last_logits(loaded, fact.query), li.run(trained, fact.query, edit).answer_logits, atol=1e-3
+    )
+    assert weights_hash(trained) == before
+    assert li.run(trained, fact.query).names == [fact.tail]
+
+
+def test_alternatives_are_swept_but_never_stacked(lmc, request_):
+    edits = edit_row(lmc, *request_, strength=3.0)
+    queries = [fact.query for fact in request_[0]]
+    grid = li.sweep(lmc, queries, edits, over={"edit": ALL}, metric=li.logit_diff(0, 1))
+    logits = last_logits(li.bake(lmc, edits[-2]), queries)
+    close(grid[4].to_numpy(), logits[:, 0] - logits[:, 1])
+    assert (len(edits[1:3]), edits[1:3][0].facts) == (2, edits[1].facts)
+    for call in (
+        lambda: li.bake(lmc, edits),
+        lambda: li.run(lmc, queries, edits),
+        li.applied(lmc, edits).__enter__,
+    ):
+        with pytest.raises(ValueError, match="edit_jointly"):
+            call()
+
+
+def test_two_edits_of_one_fact_are_reported(lmc, kg):
+    fact = kg.facts[0]
+    tails = [name for name in kg.vocab.entities if name != fact.tail][:2]
+    first, second = (edit_row(lmc, fact, to, strength=1.0) for to in tails)
+    for call in (
+        lambda: li.run(lmc, fact.query, first, second),
+        lambda: li.bake(lmc, first, second),
+        lambda: li.edit_jointly(lmc, [fact, fact], tails),
+    ):
+        with pytest.raises(ValueError, match="Two edits conflict"):
+            call()
+    baked = li.bake(lmc, first)
+    for call in (
+        lambda: edit_row(baked, fact, tails[1]),
+        lambda: li.propagation(baked, first),
+        lambda: li.bake(baked, first),
+    ):
+        with pytest.raises(ValueError, match="already holds an edit"):
+            call()
+
+
+def test_a_hundred_edits_do_not_blow_up_the_weights(shipped):
+    model = in_a_row = shipped("lmc")
+    facts, tails = li.sample_edits(model.kg, 100)
+    for fact, to in zip(facts, tails, strict=True):
+        in_a_row = li.bake(in_a_row, edit_row(in_a_row, fact, to))
+    at_once = li.bake(model, li.edit_jointly(model, facts, tails))
+    for edited in (in_a_row, at_once):
+        assert len(edited.history.edits) == 100
+        norms = [m.blocks[2].memory.values.weight.norm() for m in (model, edited)]
+        assert norms[1] < 3 * norms[0]
+
+
+def test_an_edit_that_never_succeeds_says_so(shipped):
+    model = shipped("lmc")
+    with pytest.warns(UserWarning, match="1 of 1 facts did not reach direct success"):
+        edit = edit_row(model, model.kg.facts[0], "e40", strength=[1e-6])
+    assert "FAILED" in repr(edit)
+    report = li.propagation(model, edit)
+    assert (report.direct, report.strong) == (li.Rate(0, 1), li.Rate(0, 0))
+    assert "no data (0/0)" in repr(report)
+    assert report.excluded["probe", "edit failed"] > 0
+    with pytest.raises(ValueError, match="nothing to bake"):
+        li.bake(model, edit)
+
+
+def test_an_edit_is_refused_by_other_models_only(lmc, kg, request_):
+    edit = edit_row(lmc, request_[0][0], request_[1][0], strength=1.0)
+    others = {
+        "weights": lively(lmc.config, kg, seed=1),
+        "config": lively(tiny_config("dense-mem", bias=True), kg),
+        "graph": lively(lmc.config, tiny_graph(1)),
+    }
+    for cause, other in others.items():
+        for call in (li.bake, li.propagation, lambda model, edit: li.run(model, "e0 r1", edit)):
+            with pytest.raises(ValueError, match=f"another model: its {cause}"):
+                call(other, edit)
+    for same in (lmc.with_steps(6), li.bake(lmc).bfloat16()):
+        assert changes(same, li.bake(same, edit))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"to": "r1"}, "Unknown entity 'r1'"),
+        ({"to": ["e1", "e2"]}, "2 new tails for 1 facts"),
+        ({"facts": li.Fact("e0", "r99", "e1")}, "Unknown token 'r99'"),
+        ({"facts": []}, "no facts"),
+        ({"m": 9}, "has 8 rows"),
+        ({"m": 0}, "at least 1"),
+        ({"key_at": Site("memory", step=3)}, "Choose from: 0, 1, 2"),
+        ({"key_at": "resid"}, "'memory' or an 'mlp' site"),
+        ({"key_at": Site("neuron", neuron=3)}, "only steps or layers"),
+        ({"strength": -1}, "positive numbers"),
+        ({"overshoot": 0.5}, "1 or more"),
+    ],
+)
+def test_bad_edits_name_their_cause(lmc, request_, options, message):
+    with pytest.raises(ValueError, match=message):
+        edit_row(lmc, **{"facts": request_[0][0], "to": request_[1][0]} | options)
+
+
+def test_the_old_tail_is_no_new_tail(lmc, kg):
+    with pytest.raises(ValueError, match="already has that tail"):
+        edit_row(lmc, kg.facts[0], kg.facts[0].tail)

@@ -1,0 +1,181 @@
+from collections import Counter
+
+import pytest
+
+import lmc_interp as li
+from lmc_interp import Rate, Site
+from tests.helpers import last_logits
+
+
+def answers(model, queries):
+    """A plain forward pass, scored as the paper does."""
+    vocab, logits = model.kg.vocab, last_logits(model, queries)
+    rows = zip(queries, logits, strict=True)
+    return [
+        vocab.names[(row if len(q.split()) == 2 else row[: vocab.n_entities]).argmax()]
+        for q, row in rows
+    ]
+
+
+def by_hand(model, edit, hop, unrelated, others=()):
+    """C.3 for one edit, with dictionaries and really edited weights: {(measure, hit): count}."""
+    kg, [fact], [to], edited = model.kg, edit.facts, edit.to, li.bake(model, edit)
+    key, old = (fact.head, fact.relation), {(f.head, f.relation): f.tail for f in kg.facts}
+    new, ood = (
+        old | {key: to},
+        {pair for pair, is_ood in zip(old, kg.is_ood, strict=True) if is_ood},
+    )
+    if any(answers(m, [fact.query]) != [fact.tail] for m in (model, *others)):
+        return Counter()
+    if answers(edited, [fact.query]) != [to]:
+        return Counter({("direct", False): 1})
+    counts = Counter({("direct", True): 1})
+    for split in ("train", "id", "ood"):
+        for query in kg.split(split).text:
+            entity, first, second = query.split()
+            new_hop = (new[entity, first], second)
+            if hop == 2 and (entity, first) == key:
+                continue
+            if ((entity, first) if hop == 1 else (old[entity, first], second)) != key:
+                continue
+            before = old[old[entity, first], second]
+            if new.get(new_hop, before) == before or (new_hop in ood and split != "ood"):
+                continue
+            if all(answers(m, [query]) == [before] for m in (model, *others)):
+                [after] = answers(edited, [query])
+                counts.update(
+                    [
+                        (f"strong, {split}", after == new[new_hop]),
+                        (f"weak, {split}", after != before),
+                    ]
+                )
+    for query, before, after in zip(
+        unrelated, answers(model, unrelated), answers(edited, unrelated), strict=True
+    ):
+        entity, first, *second = query.split()
+        if key not in [(entity, first), (old[entity, first], *second)]:
+            counts[f"unrelated {1 + len(second)}-hop", before != after] += 1
+    if edit.terms.component == "memory":
+        queries = [f.query for f in li.co_residents(model, fact)["fact"]]
+        counts.update(
+            ("co-resident", a != b)
+            for a, b in zip(answers(model, queries), answers(edited, queries), strict=True)
+        )
+    return counts
+
+
+@pytest.mark.parametrize("hop", [1, 2])
+def test_batched_propagation_equals_one_baked_edit_at_a_time(trained, shipped, hop):
+    kg = trained.kg
+    chosen = [li.sample_edits(kg, 2, split=split, seed=hop) for split in ("id", "ood")]
+    facts, tails = ([item for pair in chosen for item in pair[side]] for side in (0, 1))
+    edits = li.edit_row(trained, facts, tails, overshoot=3)
+    unrelated = [facts[0].query, *(kg.split("atomic")[::40] + kg.split("id")[::80]).text]
+    others = [shipped("loop")] if hop == 1 else []
+    summary = li.propagation(
+        trained, edits, hop=hop, unrelated=unrelated, shared_with=others
+    ).summary
+    counts = sum((by_hand(trained, edit, hop, unrelated, others) for edit in edits), Counter())
+    for measure, row in summary.drop(["strong", "weak"]).iterrows():
+        assert (row["hits"], row["total"] - row["hits"]) == (
+            counts[measure, True],
+            counts[measure, False],
+        )
+    assert (
+        summary.loc["strong", "total"]
+        == summary.loc[["strong, train", "strong, id"], "total"].sum()
+        > 0
+    )
+
+
+def test_every_candidate_probe_is_counted_or_excluded(shipped):
+    model = shipped("lmc")
+    report = li.propagation(model, li.edit_row(model, *li.sample_edits(model.kg, 20)))
+    counted = report.strong.total + report.rate("strong", "ood").total
+    assert counted + report.excluded["probe"].sum() == 20 * 16
+    probes = report.table.query("kind == 'probe'")
+    assert all(
+        q.startswith(report.facts[e].query)
+        for q, e in zip(probes["query"], probes["edit"], strict=True)
+    )
+    leakage = report.leakage()
+    assert Rate(leakage["hits"].sum(), leakage["total"].sum()) == report.co_resident
+
+
+def test_facts_that_the_model_never_knew_give_no_rate(lmc):
+    known = li.run(lmc, lmc.kg.split("atomic")).correct
+    fact = lmc.kg.facts[known.tolist().index(False)]
+    report = li.propagation(
+        lmc, li.edit_row(lmc, fact, "e0" if fact.tail != "e0" else "e1", strength=9.0)
+    )
+    assert report.direct == report.strong == report.unrelated_1hop == Rate(0, 0)
+    assert report.excluded["direct", "wrong before"] == 1
+    assert report.summary["rate"].isna().all()
+
+
+def test_a_restricted_edit_is_measured_as_restricted(shipped):
+    model = shipped("lmc")
+    edits = li.edit_row(model, *li.sample_edits(model.kg, 20))
+    assert li.propagation(model, edits.at(pos=1), co_resident=False).direct.hits == 20
+    assert li.propagation(model, edits.at(scale=0), co_resident=False).direct.hits == 0
+
+
+@pytest.mark.parametrize("key_at", [None, Site("mlp", layer=1)])
+def test_whitening_moves_fewer_other_facts_than_the_plain_rank_one_write(shipped, key_at):
+    model = shipped("lmc")
+    facts, tails = li.sample_edits(model.kg, 12)
+    width = model.config.d_mlp if key_at else model.config.d_expert
+    plain = li.edit_row(model, facts, tails, m=width, key_at=key_at)
+    whitened = li.edit_whitened(model, facts, tails, key_at=key_at)
+    others = model.kg.split("atomic")[::3]
+    plain, whitened = (
+        li.propagation(model, e, unrelated=others, co_resident=False) for e in (plain, whitened)
+    )
+    assert whitened.direct == Rate(12, 12)
+    assert whitened.unrelated_1hop.hits < plain.unrelated_1hop.hits / 3
+
+
+def test_a_joint_edit_holds_all_its_facts_and_is_measured_as_one(trained):
+    kg, (facts, tails) = trained.kg, li.sample_edits(trained.kg, 20)
+    joint = li.edit_jointly(trained, facts, tails)
+    baked = li.bake(trained, joint)
+    assert answers(baked, [fact.query for fact in facts]) == tails
+    report = li.propagation(trained, joint, unrelated=kg.split("atomic"))
+    others = [fact.query for fact in kg.facts if fact not in facts]
+    moved = [a != b for a, b in zip(answers(trained, others), answers(baked, others), strict=True)]
+    assert (report.direct, report.unrelated_1hop) == (Rate(20, 20), Rate.of(moved))
+    new = {f.query: f.tail for f in kg.facts} | {
+        f.query: to for f, to in zip(facts, tails, strict=True)
+    }
+    probes = report.table.query("kind == 'probe' and excluded.isna()")
+    assert probes["after"].tolist() == answers(baked, probes["query"].tolist())
+    for query, expected in zip(probes["query"], probes["expected"], strict=True):
+        first, _, second = query.rpartition(" ")
+        assert expected == new[f"{new[first]} {second}"]
+
+
+def test_sampled_edits_are_seeded_nested_and_have_probes(shipped):
+    model = shipped("lmc")
+    facts, tails = li.sample_edits(model.kg, 30, split="id")
+    assert li.sample_edits(model.kg, 10, split="id") == (facts[:10], tails[:10])
+    assert li.sample_edits(model.kg, 30, split="id", seed=1)[0] != facts
+    table = li.propagation(
+        model, li.edit_row(model, facts, tails), unrelated=0, co_resident=False
+    ).table
+    assert (
+        table.query("split == 'id' and excluded.isna()")["edit"].nunique() == len(set(facts)) == 30
+    )
+    with pytest.raises(ValueError, match="Found only"):
+        li.sample_edits(model.kg, 5000)
+
+
+def test_bad_calls_name_their_cause(lmc, shipped):
+    edit = li.edit_row(lmc, *li.sample_edits(lmc.kg, 2), strength=1.0)
+    with pytest.raises(ValueError, match="Choose from: 1, 2"):
+        li.propagation(lmc, edit, hop=3)
+    with pytest.raises(ValueError, match="same graph"):
+        li.propagation(lmc, edit, shared_with=[shipped("lmc")])
+    with pytest.raises(TypeError, match="all the facts at once"):
+        li.propagation(lmc, list(edit))
+    with pytest.raises(ValueError, match="Choose from: train, id, ood"):
+        li.propagation(lmc, edit).rate("strong", "test")

@@ -1,0 +1,192 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import lmc_interp as li
+from lmc_interp.cli import main
+from lmc_interp.training.batches import Batches, Packing
+from lmc_interp.training.muon import StackedMuon
+from lmc_interp.training.objective import Objective
+from lmc_interp.training.recipe import read_recipe
+from tests.helpers import TINY, close, is_hooked, last_logits, weights_hash
+
+RECIPE = li.Recipe(
+    model="lmc",
+    config=TINY | {"n_experts": 4, "layers_per_step": 1},
+    graph={"entities": 24, "relations": 10, "degree": 6, "phi": 3, "min_ood_queries": 12},
+    steps=12,
+    lr=0.01,
+    warmup_steps=2,
+    decay_fraction=0.5,
+    balance=0.01,
+    groups=8,
+    eval_every=4,
+)
+TOML = """
+model = "loop"
+steps = 4
+groups = 4
+config = { d_model = 8, n_heads = 2, layers_per_step = 1 }
+graph = { entities = 24, relations = 10, degree = 6, phi = 3, min_ood_queries = 12 }
+"""
+
+
+def train(out=None, **options):
+    return li.train(RECIPE, out, progress=False, **options)
+
+
+def unpacked(batch, kg):
+    """Each query of a packed batch, by following its tokens' contexts."""
+    layout, tokens = batch.layout, batch.tokens[0]
+    ends = range(len(tokens) - len(batch.answers), len(tokens))
+    paths = [layout.context[end, : layout.positions[0, end] + 1] for end in ends]
+    return kg.queries([kg.vocab.decode(tokens[path]) for path in paths])
+
+
+def test_packed_batches_give_the_logits_of_unpacked_ones(model, kg):
+    batch = Batches(kg, Packing(groups=5, compositions=3, extra_facts=2), 0, "cpu")[7]
+    queries = unpacked(batch, kg)
+    assert queries.lengths.bincount().tolist() == [0, 0, 15, 15]
+    assert queries.answers.equal(batch.answers)
+    close(Objective(model, RECIPE).logits(batch), last_logits(model, queries))
+
+
+def test_batches_hold_every_fact_and_training_composition_and_nothing_else(kg):
+    batches = Batches(kg, Packing(groups=64, compositions=3, extra_facts=2), 0, "cpu")
+    seen = {text for step in range(30) for text in unpacked(batches[step], kg).text}
+    assert seen == set((kg.split("atomic") + kg.split("train")).text)
+
+
+@pytest.mark.parametrize("shape", [(12, 20), (20, 12)])
+def test_stacked_muon_equals_torchs_on_each_matrix(shape):
+    generator = torch.Generator().manual_seed(0)
+    start = torch.randn(3, *shape, generator=generator)
+    stack, singles = start.clone().requires_grad_(), [m.clone().requires_grad_() for m in start]
+    ours = StackedMuon([stack], lr=0.1, weight_decay=0.3)
+    torchs = torch.optim.Muon(singles, lr=0.1, weight_decay=0.3, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        stack.grad = torch.randn(stack.shape, generator=generator)
+        for single, grad in zip(singles, stack.grad, strict=True):
+            single.grad = grad.clone()
+        ours.step()
+        torchs.step()
+    assert (stack - torch.stack(singles)).norm() < 0.03 * (stack - start).norm()
+
+
+def test_the_defaults_are_table_7():
+    recipe = li.Recipe(model="lmc-paper", steps=10_000)
+    assert (recipe.optimizer, recipe.betas, recipe.weight_decay, recipe.clip) == (
+        "adamw",
+        (0.9, 0.95),
+        0.1,
+        1,
+    )
+    assert [recipe.lr_at(step) for step in (999, 1999, 9999)] == [5e-5, 1e-4, 1e-4]
+    assert (recipe.groups * recipe.compositions, recipe.precision) == (512, "bfloat16")
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_training_learns(optimizer):
+    model = train(optimizer=optimizer, steps=150, eval_every=75, groups=32, config={"d_model": 32})
+    curve = model.history.curve
+    assert curve.index.tolist() == [75, 150]
+    assert curve["train"].iloc[-1] > 0.25  # Chance is 1/24.
+    assert curve["ood"].iloc[-1] == li.accuracy(model, model.kg.split("ood")).value
+    assert not is_hooked(model)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_resumed_run_is_as_if_never_stopped(optimizer, tmp_path):
+    whole = train(optimizer=optimizer)
+    stopped = train(tmp_path, optimizer=optimizer, callback=lambda model, row: row["step"] == 8)
+    assert stopped.history.step == 8
+    seen = []
+    resumed = train(tmp_path, optimizer=optimizer, callback=lambda _, row: seen.append(row["step"]))
+    assert seen == [12]
+    for model in (resumed, li.load(tmp_path), train(tmp_path, optimizer=optimizer)):
+        assert weights_hash(model) == weights_hash(whole)
+        assert model.history == whole.history
+    assert not list(tmp_path.glob("optimizer-*"))
+
+
+def test_a_run_killed_during_a_save_resumes(tmp_path):
+    script = f"""
+import os, signal, lmc_interp as li
+def die_in_the_next_save(model, row):
+    os.fsync = lambda _: os.kill(os.getpid(), signal.SIGTERM)
+li.train(li.Recipe(**{RECIPE.model_dump()}), {str(tmp_path)!r}, callback=die_in_the_next_save)
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode
+    assert list(tmp_path.glob(".*.partial"))
+    assert li.load(tmp_path).history.step == 4
+    assert weights_hash(train(tmp_path)) == weights_hash(train())
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_snapshots(tmp_path):
+    hashes = {}
+    train(
+        tmp_path,
+        snapshot_every=6,
+        callback=lambda m, row: hashes.update({row["step"]: weights_hash(m)}),
+    )
+    assert weights_hash(li.load(tmp_path, step=6)) == hashes[6] != hashes[12]
+    with pytest.raises(ValueError, match="Choose from: 6, 12"):
+        li.load(tmp_path, step=5)
+
+
+def test_half_precision_is_measured_as_stored(tmp_path):
+    assert weights_hash(train(tmp_path, stored_as="float16")) == weights_hash(li.load(tmp_path))
+
+
+def test_the_onset_is_the_first_evaluation_above_a_tenth():
+    from lmc_interp.architectures.history import History
+
+    rows = [
+        {"step": step, "ood": ood} for step, ood in ((10, 0.1), (20, 0.11), (30, 0.05), (40, 0.9))
+    ]
+    assert History(evaluations=tuple(rows)).onset == 20
+    assert History(evaluations=tuple(rows[:1])).onset is None
+
+
+def test_another_run_in_the_folder_is_left_alone(tmp_path):
+    first = train(tmp_path)
+    with pytest.raises(FileExistsError, match="seed is 0 there and 1 here"):
+        train(tmp_path, seed=1)
+    assert weights_hash(li.load(tmp_path)) == weights_hash(first)
+
+
+def test_a_diverged_run_keeps_its_last_good_checkpoint(tmp_path):
+    with pytest.raises(FloatingPointError, match="step 8"):
+        train(tmp_path, callback=lambda model, row: model.W_E.data.fill_(torch.nan))
+    assert li.load(tmp_path).W_E.isfinite().all()
+
+
+def test_the_command_trains_from_a_file_saved_on_windows(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.toml").write_text(TOML, encoding="utf-8-sig", newline="\r\n")
+    main(["train", "mine.toml", "--seed", "3"])
+    assert "atomic: " in capsys.readouterr().out
+    assert li.load("runs/mine/seed-3").history.recipe["seed"] == 3
+    with pytest.raises(SystemExit, match="Unknown recipe"):
+        main(["train", "missing.toml"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (TOML + "learning_rate = 1", "Unknown recipe field 'learning_rate'"),
+        (TOML + "lr = -1", "lr: Input should be greater than 0"),
+        (TOML + "lr = 1,5", "line 7"),
+        (TOML.replace("steps = 4", ""), "steps: Field required"),
+        (TOML.replace("entities", "entitys"), "Did you mean 'entities'"),
+        (TOML.replace("d_model", "dmodel"), "Did you mean 'd_model'"),
+        (TOML.replace("d_model = 8", 'd_model = 8, looped = "no"'), "looped must be True or False"),
+    ],
+)
+def test_bad_recipes_name_their_cause(tmp_path, text, message):
+    (tmp_path / "bad.toml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        li.train(read_recipe(tmp_path / "bad.toml"))
