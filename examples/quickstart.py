@@ -59,7 +59,7 @@ heatmap = li.plot.heatmap(grid, title="LMC: answers that flip to the donor's")
 # ## Does an edit carry through two hops?
 #
 # All models get the same 200 edits, each judged alone, at the first strength that changes the
-# direct answer. Propagation is strong when a 2-hop query gives the answer that the new tail implies.
+# direct answer. Propagation is strong if a 2-hop query gives the answer that the edit implies.
 
 # %%
 facts, tails = li.sample_edits(kg, 200, seed=0)

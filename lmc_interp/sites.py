@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -112,7 +113,7 @@ class Site:
         given = "".join(f", {axis}={index!r}" for axis, index in self.indices.items())
         return f"Site({self.component!r}{given})"
 
-    @property
+    @cached_property
     def indices(self) -> dict[str, int | tuple[int, ...] | PerQuery]:
         """The indices that are given."""
         return {axis: getattr(self, axis) for axis in AXES if getattr(self, axis) is not None}

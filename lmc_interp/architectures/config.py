@@ -28,7 +28,7 @@ class Config:
         d_vocab: The vocabulary size of a model without a graph.
     """
 
-    d_model: int = 96
+    d_model: int = 64
     n_heads: int = 4
     mlp_ratio: int = 4
     layers_per_step: int = 3
@@ -52,6 +52,8 @@ class Config:
         for name in ("looped", "shared_memory", "bias"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {value!r}.")
+        if self.d_vocab is not None:
+            require_count("d_vocab", self.d_vocab)
         if self.d_model % self.n_heads:
             raise ValueError(f"n_heads ({self.n_heads}) must divide d_model ({self.d_model}).")
         if self.activation not in ("gelu", "gelu_new"):

@@ -16,7 +16,7 @@ def watched(*modules: nn.Module) -> bool:
             or module._forward_pre_hooks
             or module._backward_hooks
             or module._backward_pre_hooks
-            or "forward" in module.__dict__
+            or ("forward" in module.__dict__ and not _is_idle_nnsight(module))
         ):
             return True
     return bool(
@@ -25,3 +25,12 @@ def watched(*modules: nn.Module) -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     )
+
+
+def _is_idle_nnsight(module: nn.Module) -> bool:
+    """nnsight's `forward` stays for good, and outside a trace only calls the module's own."""
+    try:
+        state = module.__dict__["forward"].state
+        return state.body is type(module).forward and state.active()[0] is None
+    except AttributeError:
+        return False

@@ -70,7 +70,10 @@ class Backend:
     @cached_property
     def is_watched(self) -> bool:
         """Whether anybody else's hooks, or nnsight, are on the model."""
-        return watched(*self.model.modules())
+        modules: list[Any] = [self.model]
+        for module in modules:  # Several times faster than `modules()`, which builds names.
+            modules += module._modules.values()
+        return watched(*modules)
 
     @cached_property
     def stages(self) -> list[Stage]:

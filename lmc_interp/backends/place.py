@@ -80,10 +80,9 @@ class Place:
     def positions(self, rows: Rows) -> Int[Tensor, "row column"]:
         """The selected positions of each query; negative where a column has none."""
         pos = self.site.indices.get("pos")
-        if pos is None:
-            positions = rows.positions
-        else:
-            positions = lookup(index_tensor(pos), rows.index) % rows.lengths[:, None]
+        if pos is not None and pos not in rows.memo:
+            rows.memo[pos] = lookup(index_tensor(pos), rows.index) % rows.lengths[:, None]
+        positions = rows.positions if pos is None else rows.memo[pos]
         if self.queries is None:
             return positions
         return positions.where(lookup(self.queries, rows.index)[:, None], -1)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from jaxtyping import Int
@@ -18,10 +20,12 @@ class Rows:
 
     Attributes:
         index: Where each stands among all the queries, for looking up per-query values.
+        memo: What the cells of a pass would otherwise each work out about these rows.
     """
 
     queries: Queries
     index: Int[Tensor, " row"]
+    memo: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, queries: Queries, index: Int[Tensor, " row"]) -> Rows:

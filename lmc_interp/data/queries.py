@@ -32,6 +32,7 @@ class Queries:
         return len(self.tokens)
 
     def __getitem__(self, rows: Any) -> Queries:
+        rows = rows.to(self.tokens.device) if isinstance(rows, Tensor) else rows
         return Queries(torch.atleast_2d(self.tokens[rows]), self.kg)
 
     def __iter__(self) -> Iterator[Queries]:
@@ -117,7 +118,7 @@ class Pairs:
         return Pairs(self.recipient[rows], self.donor[rows])
 
 
-QueriesLike = Queries | str | Sequence[str] | Sequence[Sequence[str]] | Tensor
+QueriesLike = Queries | str | Sequence[str | tuple[str, ...]] | Tensor
 
 
 def token_tensor(source: QueriesLike, kg: KnowledgeGraph | None) -> Int[Tensor, "query pos"]:
@@ -137,12 +138,14 @@ def token_tensor(source: QueriesLike, kg: KnowledgeGraph | None) -> Int[Tensor, 
         return torch.atleast_2d(source).long()
     if kg is None:
         raise ValueError("This model has no graph and so no names; pass a tensor of token ids.")
-    if not isinstance(source, Sequence) or hasattr(source, "_fields"):
-        raise TypeError(
-            "Queries are a string, a list of strings, a token tensor or Queries, "
-            f"not {type(source).__name__}. A fact's query is `fact.query`."
-        )
-    rows = [kg.vocab.encode(query) for query in ([source] if isinstance(source, str) else source)]
+    listed = [source] if isinstance(source, str | tuple) else source
+    for query in listed if isinstance(listed, Sequence) else [source]:
+        if not isinstance(query, str | tuple) or not all(isinstance(name, str) for name in query):
+            raise TypeError(
+                "Queries are a string, a tuple of names, a list of either, a token tensor or "
+                f"Queries; got {query!r}. A fact's query is `fact.query`."
+            )
+    rows = [kg.vocab.encode(query) for query in listed]
     width = max(map(len, rows), default=0)
     padded = [[kg.vocab.pad] * (width - len(row)) + row for row in rows]
     return torch.tensor(padded, dtype=torch.long).view(len(rows), width)

@@ -15,7 +15,7 @@ from lmc_interp.editing.strength import check_overshoot, warn_of_failures
 from lmc_interp.editing.whitening import whitened
 from lmc_interp.engine.intervention import merged_edits
 from lmc_interp.engine.metrics import Metric, flips_to, probability
-from lmc_interp.engine.sweep import score
+from lmc_interp.engine.sweep import score_own
 from lmc_interp.interventions.deltas import Terms
 from lmc_interp.localization.locate import Keys, read_keys
 from lmc_interp.sites import Site
@@ -66,7 +66,7 @@ def edit_jointly(
 
     def direct(strengths: Tensor, metric: Metric) -> Tensor:
         trial = request.edit(unit.scaled(strengths), strengths, strengths > 0)
-        return score(model, request.queries, trial, metric=metric)
+        return score_own(model, request.queries, trial, metric=metric)
 
     strengths = FIRST_STRENGTH * keys.resid_norms
     for _ in range(MOST_ROUNDS):

@@ -1,5 +1,6 @@
 """The 2-hop queries that an edit should change, found from the graph alone."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -88,7 +89,12 @@ def matching(
 
 
 def sample_edits(
-    kg: KnowledgeGraph, n: int, *, split: str | None = None, seed: int = 0
+    kg: KnowledgeGraph,
+    n: int,
+    *,
+    among: Iterable[Fact] | None = None,
+    split: str | None = None,
+    seed: int = 0,
 ) -> tuple[list[Fact], list[str]]:
     """Random facts, each with a random new tail that leaves it a first-hop probe (C.3's gate 1).
 
@@ -97,6 +103,7 @@ def sample_edits(
     Args:
         kg: The graph.
         n: How many distinct facts.
+        among: The facts to draw from, such as `confident_facts(model).facts`; by default all.
         split: "train", "id" or "ood" to ask for a probe in that split; by default in either of
             the first two.
         seed: Decides the facts and the tails. A larger `n` keeps those of a smaller one.
@@ -108,7 +115,8 @@ def sample_edits(
     generator = torch.Generator().manual_seed(seed)
     rows: list[int] = []
     tails: list[int] = []
-    for batch in torch.randperm(len(kg.triples), generator=generator).split(256):
+    candidates = torch.arange(len(kg.triples)) if among is None else kg.rows_of(among).unique()
+    for batch in candidates[torch.randperm(len(candidates), generator=generator)].split(256):
         tried = torch.randint(kg.vocab.n_entities, (len(batch), TAILS_TRIED), generator=generator)
         probes = find_probes(kg, batch.repeat_interleave(TAILS_TRIED), tried.flatten())
         usable = torch.isin(probes.splits, wanted) & ~torch.stack([*probes.gates.values()]).any(0)

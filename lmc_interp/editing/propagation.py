@@ -22,7 +22,7 @@ from lmc_interp.editing.request import Request
 from lmc_interp.editing.trials import Trials, co_resident_trials, unrelated_trials
 from lmc_interp.engine.metrics import prediction
 from lmc_interp.engine.rates import first_failed
-from lmc_interp.engine.sweep import score
+from lmc_interp.engine.sweep import score_own
 
 
 def propagation(
@@ -70,7 +70,7 @@ def propagation(
         acting = stacked if joint else replace(stacked, term_of_query=trials.edits[wanted])
         answers = torch.full_like(trials.edits, -1)
         if wanted.any():
-            answers[wanted] = score(
+            answers[wanted] = score_own(
                 model, trials.queries[wanted], acting, metric=prediction()
             ).long()
         return answers
@@ -145,7 +145,7 @@ def _answers_before(
     distinct, inverse = keys.unique(return_inverse=True)
     tokens = tokens.new_empty(len(distinct), tokens.shape[1]).index_put_((inverse,), tokens)
     answers = torch.full((len(queries),), -1)
-    answers[wanted] = score(model, tokens, metric=prediction()).long()[inverse]
+    answers[wanted] = score_own(model, tokens, metric=prediction()).long()[inverse]
     return answers
 
 

@@ -12,7 +12,7 @@ from lmc_interp.data.graph import Fact
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.request import Request
 from lmc_interp.engine.metrics import flips_to
-from lmc_interp.engine.sweep import score
+from lmc_interp.engine.sweep import score_own
 from lmc_interp.interventions.deltas import Origin, Terms, WeightDelta
 from lmc_interp.localization.locate import Keys
 
@@ -102,7 +102,7 @@ def _succeed(
         terms=unit[rows].scaled(strengths.flatten()),
         term_of_query=torch.arange(len(rows)),
     )
-    hits = score(
+    hits = score_own(
         request.model, request.queries[rows], delta, metric=flips_to(request.targets[rows])
     )
     return hits.view(strengths.shape).bool()

@@ -8,7 +8,7 @@ from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.backends.native import Backend
 from lmc_interp.data.queries import QueriesLike
 from lmc_interp.engine.intervention import Cell
-from lmc_interp.engine.planner import execute
+from lmc_interp.engine.planner import execute, own_batches
 from lmc_interp.localization.locate import KEY_COMPONENTS, Keys
 from lmc_interp.sites import Site
 
@@ -29,7 +29,9 @@ def whitened(
     )
     preserved = model.graph.split("atomic") if preserve is None else preserve
     result = keys.hidden.double().clone()
-    for number, moment in enumerate(_second_moments(model, keys, matrices, preserved)):
+    with own_batches():
+        moments = _second_moments(model, keys, matrices, preserved)
+    for number, moment in enumerate(moments):
         # An expert that no preserved query reaches has nothing to avoid.
         moment.diagonal().add_(RIDGE * moment.diagonal().mean() or 1.0)
         result[which == number] = torch.linalg.solve(moment, result[which == number].T).T

@@ -66,6 +66,8 @@ def act(
         if place.selects_slots:
             held = (targets.gather(inputs[1])[..., None] == place.experts(query)[:, None]).any(-1)
             new = new.where(held.view(*held.shape, *[1] * (old.ndim - 2)), old)
+        if "key" in place.axes:  # Nothing may come to attend to padding.
+            new = new.where(targets.rows.queries.is_token[targets.row, None], old)
         result.flatten(end_dim=1)[targets.token] = new
     return result.movedim(1, axis)
 

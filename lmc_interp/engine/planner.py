@@ -1,10 +1,11 @@
 """Cuts a call into passes that fit the memory budget, and picks how each is run."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, inf
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
@@ -27,16 +28,28 @@ PROGRESS_DELAY_SECONDS = 2
 _budget_bytes = ContextVar("memory budget", default=256 * 2**20)
 
 
+_batches_are_ours = ContextVar("batches are ours", default=False)
+
+
 @contextmanager
-def memory_budget(megabytes: float) -> Iterator[None]:
-    """Within the block, size forward passes to about this much memory. The default is 256."""
-    if not megabytes > 0:
-        raise ValueError(f"The memory budget must be above 0 megabytes, not {megabytes}.")
-    previous = _budget_bytes.set(int(megabytes * 2**20))
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    previous = variable.set(value)
     try:
         yield
     finally:
-        _budget_bytes.reset(previous)
+        variable.reset(previous)
+
+
+def memory_budget(megabytes: float) -> AbstractContextManager[None]:
+    """Within the block, size forward passes to about this much memory. The default is 256."""
+    if not 0 < megabytes < inf:
+        raise ValueError(f"The memory budget must be above 0 megabytes, not {megabytes}.")
+    return _setting(_budget_bytes, int(megabytes * 2**20))
+
+
+def own_batches() -> AbstractContextManager[None]:
+    """For batches that the user did not make: no hook can expect them whole, so they may be cut."""
+    return _setting(_batches_are_ours, True)
 
 
 def budget_in_numbers(backend: Backend) -> int:
@@ -80,7 +93,7 @@ def execute(
         for block in _blocks(backend, cells, ceil(n_cells / ceil(n_cells / most))):
             for cell in block:
                 cell.check(queries, shortest)
-            whole = _needs_whole_batch(backend, block[0])
+            whole = _is_seen(backend, block[0]) and not _batches_are_ours.get()
             for part in index.chunk(1 if whole else ceil(len(queries) / (capacity // len(block)))):
                 rows = Rows.of(queries, part)
                 donated = run_donors(backend, block, part)
@@ -109,7 +122,7 @@ def run_donors(backend: Backend, cells: list[Cell], index: torch.Tensor | None =
 def _run(job: Pass) -> tuple[AnswerLogits | None, Recorded]:
     places = job.record + [action.place for cell in job.cells for action in cell.actions]
     padded = (
-        _needs_whole_batch(job.backend, job.cells[0])
+        _is_seen(job.backend, job.cells[0])
         or job.rows.width > LONGEST_SHARED_QUERY
         or any("key" in place.axes for place in places)
     )
@@ -117,7 +130,7 @@ def _run(job: Pass) -> tuple[AnswerLogits | None, Recorded]:
         return run_padded(job) if padded else run_shared(job)
 
 
-def _needs_whole_batch(backend: Backend, cell: Cell) -> bool:
+def _is_seen(backend: Backend, cell: Cell) -> bool:
     """Whether code that is not ours will see the activations, and expects one row per query."""
     return backend.is_watched or any(action.needs_whole_batch for action in cell.actions)
 
@@ -126,7 +139,7 @@ def _blocks(backend: Backend, cells: Iterable[Cell], size: int) -> Iterator[list
     """Runs of cells that can share passes."""
     block: list[Cell] = []
     for cell in cells:
-        alone = bool(cell.weights) or _needs_whole_batch(backend, cell)
+        alone = bool(cell.weights) or _is_seen(backend, cell)
         if block and (alone or len(block) == size):
             yield block
             block = []

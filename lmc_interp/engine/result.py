@@ -74,6 +74,11 @@ def known_answers(queries: Queries) -> Int[Tensor, " query"]:
     return answers
 
 
+def layers_per_query(places: Sequence[Place]) -> int:
+    """At how many of a site's places each query has it."""
+    return sum(place.queries is None or bool(place.queries[0]) for place in places)
+
+
 def kept_axes(places: Sequence[Place]) -> list[bool]:
     """Which of [layer, pos, *features] a recording of these places has."""
     place = places[0]
@@ -81,13 +86,13 @@ def kept_axes(places: Sequence[Place]) -> list[bool]:
         axis for axis, index in place.site.indices.items() if isinstance(index, int | PerQuery)
     }
     listed = any(isinstance(index, tuple) for index in (place.site.step, place.site.layer))
-    several_layers = listed or (len(places) > 1 and place.queries is None)
+    several_layers = listed or layers_per_query(places) > 1
     return [several_layers, *(axis not in single for axis in ("pos", *place.axes))]
 
 
 def assemble(places: Sequence[Place], recorded: Mapping[Place, Tensor]) -> Tensor:
     """One site's recording, [cell, query, ...], from the recordings of its places."""
     layers = torch.stack([recorded[place] for place in places], dim=2)
-    if places[0].queries is not None:  # Each query is zero at all but its own layer.
-        layers = layers.sum(dim=2, keepdim=True)
+    if places[0].queries is not None:  # Each query is zero at all but its own layers.
+        layers = layers.unflatten(2, (-1, layers_per_query(places))).sum(dim=2)
     return layers.squeeze(tuple(2 + i for i, kept in enumerate(kept_axes(places)) if not kept))

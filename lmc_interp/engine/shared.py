@@ -112,7 +112,7 @@ class _SharedPass:
                 routing = stage.memory.route(self.state)[2][0] if routing is None else routing
                 routed = routing[self.slots[number].gather(1, at)]
                 reached = reached & (routed[..., None] == experts[:, None, None]).flatten(2).any(2)
-            self.split[number].scatter_reduce_(1, at, reached, "amax")
+            self.split[number] |= (at.where(reached, -1)[..., None] == self.position).any(dim=1)
         return not self.split.equal(before)
 
     def _split_followers(self) -> bool:

@@ -18,7 +18,7 @@ from lmc_interp.backends.resolve import feature_sizes, layers_with, steps_with
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.engine.intervention import Cell, Intervention, flatten
 from lmc_interp.engine.metrics import Metric, correct
-from lmc_interp.engine.planner import budget_in_numbers, execute
+from lmc_interp.engine.planner import budget_in_numbers, execute, own_batches
 from lmc_interp.engine.rates import Rate
 from lmc_interp.engine.result import Result
 from lmc_interp.engine.run import Sites, all_places, places_by_site, whole_results
@@ -91,6 +91,14 @@ def score(
     backend = Backend(model)
     cell = Cell.bind(backend, interventions)
     return measure(backend, backend.queries(queries), [cell], 1, [metric])[0, 0]
+
+
+def score_own(
+    model: Transformer, queries: QueriesLike, *interventions: Intervention, metric: MetricLike
+) -> Float[Tensor, " query"]:
+    """`score` for a batch that the user did not make, which is cut up even under their hooks."""
+    with own_batches():
+        return score(model, queries, *interventions, metric=metric)
 
 
 def accuracy(model: Transformer, queries: QueriesLike, *interventions: Intervention) -> Rate:

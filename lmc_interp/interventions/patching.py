@@ -80,6 +80,8 @@ class Patch(Intervention):
                 f"`hold` needs a site whose vectors lie in the residual stream, with the "
                 f"directions' {basis.shape[-1]} dimensions; {self.site} has {places[0].axes}."
             )
+        if isinstance(source, Noise | Mean) and places[0].module.endswith("expert_ids"):
+            raise ValueError("Expert ids take neither noise nor a mean; patch 'router' instead.")
         if isinstance(source, Noise):
             return [AddNoise(place, basis, source) for place in places]
         if isinstance(source, Mean):
@@ -152,13 +154,9 @@ class Donate(Replace):
         return rows.index
 
     def idle(self, rows: Rows) -> Bool[Tensor, "row column"] | None:
-        donors = Rows.of(self.source, rows.index)
-        if donors.width != rows.width:
-            return None
-        same_so_far = (donors.by_position == rows.by_position).cumprod(dim=1).bool()
-        positions = self.place.positions(rows)
-        same_prefix = same_so_far.gather(1, positions.clamp(min=0))
-        return same_prefix & (positions == self.place.positions(donors))
+        if self.source not in rows.memo:
+            rows.memo[self.source] = _common_prefix(rows, Rows.of(self.source, rows.index))
+        return self.place.positions(rows) < rows.memo[self.source][:, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,6 +204,14 @@ class AddNoise(Replace):
 
     def variants(self, rows: Rows) -> Int[Tensor, " row"]:
         return rows.index
+
+
+def _common_prefix(rows: Rows, donors: Rows) -> Int[Tensor, " row"]:
+    """How many first tokens a query and its donor share; 0 unless their positions line up."""
+    if donors.width != rows.width:
+        return torch.zeros_like(rows.index)
+    shared = (donors.by_position == rows.by_position).cumprod(dim=1).sum(dim=1)
+    return shared.where(donors.lengths == rows.lengths, 0)
 
 
 def _is_values(source: Tensor, places: list[Place]) -> bool:

@@ -15,7 +15,7 @@ from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.engine.hooks import padded_slots, read
 from lmc_interp.engine.intervention import Cell
 from lmc_interp.engine.planner import execute
-from lmc_interp.engine.result import kept_axes
+from lmc_interp.engine.result import kept_axes, layers_per_query
 from lmc_interp.sites import Site
 
 
@@ -65,12 +65,10 @@ class Table:
 def from_tensor(tensor: Tensor, places: list[Place]) -> list[Table]:
     """A tensor shaped like the site's recording, or like one token's features, or a scalar."""
     place, kept = places[0], kept_axes(places)
-    sizes = {"layer": len(places), "pos": 0, **place.axes}
+    sizes = {"layer": layers_per_query(places), "pos": 0, **place.axes}
     for axis, index in place.site.indices.items():
         if axis in sizes and axis != "layer":
             sizes[axis] = index_tensor(index).shape[1]
-    if place.queries is not None:
-        sizes["layer"] = 1
     axes = {"query": 0} | {
         axis: n for (axis, n), keep in zip(sizes.items(), kept, strict=True) if keep
     }
@@ -87,7 +85,7 @@ def from_tensor(tensor: Tensor, places: list[Place]) -> list[Table]:
         )
     given = dict(zip(axes, shape, strict=True))
     full = tensor.reshape([given.get(axis, 1) for axis in ("query", *sizes)])
-    layers = full.expand(-1, len(places), *full.shape[2:]).unbind(dim=1)
+    layers = [full[:, index % full.shape[1]] for index in range(len(places))]
     return [Table(values, is_per_query=len(values) > 1) for values in layers]
 
 
@@ -124,8 +122,6 @@ def from_mean(backend: Backend, source: Mean, place: Place) -> Table:
     """The place's mean. The cells of a sweep that differ only in features share one run."""
     if (place.indexed_axis and place.is_per_query) or place.selects_slots:
         raise ValueError(f"{place.site} selects other features in each query, so has no mean.")
-    if "slot" in place.axes and place.module.endswith("ids"):
-        raise ValueError("Expert ids have no mean; patch 'router' instead.")
     queries = backend.queries(source.over)
     if place.site.pos is None and not queries.is_token.all():
         raise ValueError("A mean over queries of different lengths needs a site with `pos`.")

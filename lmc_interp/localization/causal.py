@@ -139,6 +139,7 @@ def _swap(
         over={axis: swaps, "step": steps},
         metric={"flipped": flips_to(pairs.donor), "changed": changes_from(pairs.recipient)},
     )
-    right = score(model, pairs.recipient + pairs.donor, metric=correct()).view(2, -1).all(dim=0)
+    sides = (pairs.recipient, pairs.donor)
+    right = torch.stack([score(model, side, metric=correct()) for side in sides]).all(dim=0)
     grid[..., ~right.numpy()] = float("nan")
     return grid

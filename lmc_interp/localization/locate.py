@@ -15,6 +15,7 @@ from lmc_interp.backends.resolve import layers_of
 from lmc_interp.data.graph import Fact
 from lmc_interp.data.queries import Queries
 from lmc_interp.engine.metrics import correct
+from lmc_interp.engine.planner import own_batches
 from lmc_interp.engine.run import record
 from lmc_interp.errors import require_count
 from lmc_interp.localization.lens import first_true, read_layers
@@ -137,11 +138,13 @@ def read_keys(model: Transformer, queries: Queries, at: Site | str | None) -> Ke
     layers = candidates[0].expand(len(queries))
     if component == "mlp" and len(candidates) > 1:
         lens = Site("resid", layer=candidates.tolist(), pos=-1)
-        reads = read_layers(model, queries, lens, [correct()])[0, :, 0]
+        with own_batches():
+            reads = read_layers(model, queries, lens, [correct()])[0, :, 0]
         layers = candidates[first_true(reads, otherwise=len(candidates) - 1)]
     site = Site("resid", layer=per_query(layers), pos=site.pos)
     sites = [site, *(replace(site, component=name) for name in KEY_COMPONENTS[component])]
-    resid, hidden, *routing = (values.cpu() for values in record(model, queries, sites))
+    with own_batches():
+        resid, hidden, *routing = (values.cpu() for values in record(model, queries, sites))
     experts, weights = torch.zeros_like(layers), torch.ones(len(queries))
     if routing:
         weights, slots = routing[1].max(dim=1)

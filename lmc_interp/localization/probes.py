@@ -14,6 +14,7 @@ from lmc_interp.data.graph import Fact
 from lmc_interp.data.queries import Queries
 from lmc_interp.engine.intervention import Cell
 from lmc_interp.engine.metrics import Metric, correct, probability
+from lmc_interp.engine.planner import own_batches
 from lmc_interp.engine.rates import first_failed
 from lmc_interp.engine.result import Result
 from lmc_interp.engine.sweep import measure
@@ -60,7 +61,8 @@ def confident_facts(
     chains = kg.split(split).tokens
     n_probes = kg.find(chains[:, 0], chains[:, 1]).bincount(minlength=len(atomic)).numpy()
     metrics = [correct(), probability(), Metric("margin", _margin)]
-    right, chance, margin = measure(Backend(model), atomic, [Cell()], 1, metrics)[:, 0].numpy()
+    with own_batches():
+        right, chance, margin = measure(Backend(model), atomic, [Cell()], 1, metrics)[:, 0].numpy()
     gates = {
         "wrong": right == 0,
         "unsure": (chance < min_probability) | (margin < min_margin),

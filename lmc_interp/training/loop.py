@@ -56,7 +56,10 @@ def train(
     """
     recipe = read_recipe(recipe, **changes)
     config = get_config(recipe.model, **recipe.config)
-    kg = _graph_of(recipe) if kg is None else kg
+    if kg is None:
+        kg = _graph_of(recipe)
+    else:
+        recipe = recipe.model_copy(update={"graph": {}})  # Or it would describe another graph.
     folder = None if out is None else Path(out).expanduser()
     with torch.inference_mode(False), torch.enable_grad(), _denormals_flushed():
         model, optimizers = _start(recipe, config, kg, folder, _available(device))

@@ -35,7 +35,7 @@ def test_every_form_of_input_gives_the_same_logits(lmc):
     expected = lmc("e0 r3 r7")
     assert expected.shape == (1, 3, len(lmc.kg.vocab))
     tokens = lmc.to_tokens("e0 r3 r7")
-    for form in (["e0 r3 r7"], [("e0", "r3", "r7")], tokens, tokens[0], lmc.kg.queries(tokens)):
+    for form in (["e0 r3 r7"], ("e0", "r3", "r7"), tokens, tokens[0], lmc.kg.queries(tokens)):
         assert lmc(form).equal(expected)
 
 

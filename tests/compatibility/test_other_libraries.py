@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, GPT2LMHeadModel
 
 import lmc_interp as li
 from lmc_interp import Site, patch
-from tests.helpers import close, differ, last_logits
+from tests.helpers import close, differ, is_hooked, last_logits
 
 
 @pytest.mark.parametrize("step", range(4))
@@ -50,6 +50,14 @@ def test_an_interchange_in_nnsight_equals_ours(model, pairs):
         logits = traced.output.save()
     close(logits[:, -1], ours.answer_logits)
     differ(ours.answer_logits, last_logits(model, pairs.recipient))
+
+
+def test_nnsight_turns_the_shortcuts_off_only_during_a_trace(lmc):
+    traced, during = nnsight.NNsight(lmc), []
+    with traced.trace("e0 r1"):
+        traced.blocks[0].output.save()
+        during.append(is_hooked(lmc))
+    assert (during, is_hooked(lmc)) == ([True], False)
 
 
 def test_applied_acts_within_an_nnsight_trace(lmc, pairs):

@@ -164,7 +164,7 @@ def test_das_learns_a_subspace_that_works_in_our_patch(shipped):
         )
 
     assert result.losses[-1] < result.losses[0] / 2
-    assert flips(result.basis) > flips(torch.eye(96)[:, :24]) + 0.5
+    assert flips(result.basis) > flips(torch.eye(len(result.basis))[:, :24]) + 0.5
 
 
 def test_the_head_detector_finds_a_planted_head(lmc):

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 import lmc_interp as li
-from lmc_interp import Rate, Site
+from lmc_interp import Rate
 from tests.helpers import last_logits
 
 
@@ -105,12 +105,22 @@ def test_every_candidate_probe_is_counted_or_excluded(shipped):
 def test_facts_that_the_model_never_knew_give_no_rate(lmc):
     known = li.run(lmc, lmc.kg.split("atomic")).correct
     fact = lmc.kg.facts[known.tolist().index(False)]
-    report = li.propagation(
-        lmc, li.edit_row(lmc, fact, "e0" if fact.tail != "e0" else "e1", strength=9.0)
-    )
+    edit = li.edit_row(lmc, fact, "e0" if fact.tail != "e0" else "e1", strength=9.0)
+    report = li.propagation(lmc, edit)
     assert report.direct == report.strong == report.unrelated_1hop == Rate(0, 0)
     assert report.excluded["direct", "wrong before"] == 1
     assert report.summary["rate"].isna().all()
+    assert li.propagation(lmc, edit, only_correct=False).direct.total == 1
+
+
+def test_a_study_under_the_users_hook_is_still_cut_to_the_budget(shipped):
+    model, sizes = li.bake(shipped("lmc")), []
+    edits = li.edit_row(model, *li.sample_edits(model.kg, 10))
+    expected = li.propagation(model, edits)
+    model.add_hook("hook_embed", lambda x, hook: sizes.append(len(x)))
+    with li.memory_budget(2):
+        assert li.propagation(model, edits).summary.equals(expected.summary)
+    assert max(sizes) < 300 < expected.unrelated_1hop.total
 
 
 def test_a_restricted_edit_is_measured_as_restricted(shipped):
@@ -120,13 +130,12 @@ def test_a_restricted_edit_is_measured_as_restricted(shipped):
     assert li.propagation(model, edits.at(scale=0), co_resident=False).direct.hits == 0
 
 
-@pytest.mark.parametrize("key_at", [None, Site("mlp", layer=1)])
-def test_whitening_moves_fewer_other_facts_than_the_plain_rank_one_write(shipped, key_at):
-    model = shipped("lmc")
+@pytest.mark.parametrize(("cell", "width"), [("lmc", "d_expert"), ("dense", "d_mlp")])
+def test_whitening_moves_fewer_other_facts_than_the_plain_rank_one_write(shipped, cell, width):
+    model = shipped(cell)
     facts, tails = li.sample_edits(model.kg, 12)
-    width = model.config.d_mlp if key_at else model.config.d_expert
-    plain = li.edit_row(model, facts, tails, m=width, key_at=key_at)
-    whitened = li.edit_whitened(model, facts, tails, key_at=key_at)
+    plain = li.edit_row(model, facts, tails, m=getattr(model.config, width))
+    whitened = li.edit_whitened(model, facts, tails)
     others = model.kg.split("atomic")[::3]
     plain, whitened = (
         li.propagation(model, e, unrelated=others, co_resident=False) for e in (plain, whitened)
@@ -165,6 +174,7 @@ def test_sampled_edits_are_seeded_nested_and_have_probes(shipped):
     assert (
         table.query("split == 'id' and excluded.isna()")["edit"].nunique() == len(set(facts)) == 30
     )
+    assert set(li.sample_edits(model.kg, 5, among=facts, seed=2)[0]) < set(facts)
     with pytest.raises(ValueError, match="Found only"):
         li.sample_edits(model.kg, 5000)
 

@@ -54,7 +54,7 @@ def query_of(length):
 
 
 def names(queries):
-    return [KG.vocab.decode(query) for query in queries]
+    return [tuple(KG.vocab.decode(query)) for query in queries]
 
 
 def draw_index(draw, choices, n_queries):
@@ -98,8 +98,6 @@ def draw_patch(draw, model, weights, queries):
     hold = None
     if kind == "donors" and component in IN_RESIDUAL_SPACE and draw(st.booleans()):
         hold = torch.randn(n, 2, 8, generator=torch.Generator().manual_seed(1)).double()
-    if kind == "zero" and component == "pattern":
-        kind = "function"  # Padding has keys too, which only a multiplication leaves at zero.
     intervention = {
         "donors": lambda: li.patch(site, names(donors), hold=hold),
         "zero": lambda: li.ablate(site),

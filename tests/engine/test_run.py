@@ -60,6 +60,7 @@ def test_every_hook_point_records_what_the_cache_holds(lmc, pairs):
         (Site("mlp", step=1, pos=0), (3, 16)),
         (Site("head", layer=2, head=1), (3, 8)),
         (Site("expert_hidden", step=0, pos=1), (2, 8)),
+        (Site("mlp", step=li.per_query([3, 1] * 3), pos=1), (3, 16)),
         (Site("router", layer=li.per_query([2, 5] * 3), expert=-1), (3,)),
     ],
 )

@@ -72,6 +72,11 @@ def test_holdans_is_equation_7(model, pairs, same_answers):
         close(held[SITE][row], projector @ own[row] + (torch.eye(16) - projector) @ donated[row])
 
 
+def test_no_patch_lets_a_query_attend_to_padding(lmc):
+    flat = patch(Site("pattern", layer=1, pos=-1), 0.5)
+    close(logits(lmc, ["e0 r3", "e1 r2 r7"], flat)[:1], logits(lmc, "e0 r3", flat))
+
+
 def test_list_order_breaks_ties_at_one_site(lmc):
     double = li.intervene(SITE, lambda x: x.mul_(2))
     assert li.run(lmc, "e0 r3", patch(SITE, 1.0), double, record=SITE)[SITE].eq(2).all()

@@ -42,7 +42,7 @@ def unpacked(batch, kg):
     layout, tokens = batch.layout, batch.tokens[0]
     ends = range(len(tokens) - len(batch.answers), len(tokens))
     paths = [layout.context[end, : layout.positions[0, end] + 1] for end in ends]
-    return kg.queries([kg.vocab.decode(tokens[path]) for path in paths])
+    return kg.queries([tuple(kg.vocab.decode(tokens[path])) for path in paths])
 
 
 def test_packed_batches_give_the_logits_of_unpacked_ones(model, kg):
