@@ -120,8 +120,9 @@ class Site:
 
     def at(self, **indices: Any) -> Site:
         """This site with other indices. A new step drops the old layer, and the reverse."""
-        depth = {"step": None, "layer": None} if indices.keys() & {"step", "layer"} else {}
-        return replace(self, **(depth | indices))
+        if indices.keys() & {"step", "layer"}:
+            indices = {"step": None, "layer": None, **indices}
+        return replace(self, **indices)
 
 
 def as_site(site: Site | str) -> Site:

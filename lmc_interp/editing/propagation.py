@@ -5,23 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import reduce
-from operator import add
 
-import pandas as pd
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
 from lmc_interp.architectures.transformer import Transformer
-from lmc_interp.data.graph import CHAIN_SPLITS
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.editing.edit import Edit, Edits
-from lmc_interp.editing.probes import find_probes
-from lmc_interp.editing.report import KINDS, Report
+from lmc_interp.editing.report import Report
 from lmc_interp.editing.request import Request
-from lmc_interp.editing.trials import Trials, co_resident_trials, unrelated_trials
+from lmc_interp.editing.trials import (
+    WHOLE_EDIT,
+    Trials,
+    co_resident_trials,
+    joined,
+    probe_trials,
+    unrelated_trials,
+)
 from lmc_interp.engine.metrics import prediction
-from lmc_interp.engine.rates import first_failed
 from lmc_interp.engine.sweep import score_own
 
 
@@ -66,74 +68,60 @@ def propagation(
     if any(other.kg != kg for other in others):
         raise ValueError("Models can share a probe set only if they have the same graph.")
 
-    def after(trials: Trials, wanted: Bool[Tensor, " trial"]) -> Int[Tensor, " trial"]:
-        acting = stacked if joint else replace(stacked, term_of_query=trials.edits[wanted])
-        answers = torch.full_like(trials.edits, -1)
-        if wanted.any():
-            answers[wanted] = score_own(
-                model, trials.queries[wanted], acting, metric=prediction()
-            ).long()
-        return answers
+    direct = Trials(
+        torch.arange(len(request.rows)), request.queries, {}, {"expected": request.targets}
+    )
+    everyone = torch.ones_like(request.rows, dtype=torch.bool)
+    direct_answers = _answers_after(model, stacked, joint, direct, everyone)
+    took = direct_answers == request.targets
 
-    direct = Trials("direct", torch.arange(len(request.rows)), request.queries, {}, request.targets)
-    direct_after = after(direct, torch.ones_like(request.rows, dtype=torch.bool))
-    took = direct_after == request.targets
-
-    tails = kg.triples[:, 2].clone()
-    for head, relation, tail in model.history.edits:
-        tails[kg.find(*torch.tensor(kg.vocab.encode((head, relation))))] = kg.vocab.entity(tail)
-    if joint:
-        tails[request.rows[took]] = request.targets[took]
-    probes = find_probes(kg, request.rows, request.targets, hop, tails)
-    parts = [
-        direct,
-        Trials(
-            "probe",
-            probes.edits,
-            Queries(probes.tokens, kg),
-            probes.gates,
-            probes.expected,
-            probes.splits,
-        ),
-        *unrelated_trials(kg, request.rows, joint, unrelated, seed),
-    ]
+    by_kind = {"direct": direct, "probe": probe_trials(request, hop, in_force=took & joint)}
+    by_kind |= unrelated_trials(kg, request.rows, joint, unrelated, seed)
     if co_resident and stacked.terms.component == "memory":
-        parts.append(co_resident_trials(model, request.rows, stacked.terms, joint))
+        by_kind["co-resident"] = co_resident_trials(model, request.rows, stacked.terms, joint)
+    trials = joined(by_kind)
 
-    trials, kinds = _joined(parts)
-    is_direct, is_gated = kinds == KINDS.index("direct"), kinds <= KINDS.index("probe")
-    gates = dict(trials.gates)
-    before = _answers_before(model, trials.queries, _passing(gates))
-    truth, scored = trials.queries.answers, is_gated & _passing(gates) & only_correct
-    gates["wrong before"] = scored & (before != truth)
-    gates["wrong in a shared model"] = torch.zeros_like(scored)
-    for other in others if only_correct else ():
-        gates["wrong in a shared model"] |= scored & (
-            _answers_before(other, trials.queries, scored) != truth
-        )
-    of_one_fact = (trials.edits >= 0) & ~is_direct
-    gates["its fact is excluded"] = of_one_fact & ~_passing(gates)[is_direct][trials.edits]
-    gates["edit failed"] = of_one_fact & ~took[trials.edits]
-    answers = after(trials, _passing(gates) & ~is_direct)
-    answers[is_direct] = direct_after
-
-    assert trials.splits is not None
-    rows = {
-        "edit": trials.edits,
-        "kind": pd.Categorical.from_codes(kinds.numpy(), KINDS),
-        "split": pd.Categorical.from_codes(trials.splits.numpy(), CHAIN_SPLITS),
-        "before": before,
-        "expected": trials.expected,
-        "after": answers,
-        "cosine": trials.cosines,
-        "excluded": first_failed(gates),
-    }
-    table = pd.DataFrame({k: v.numpy() if isinstance(v, Tensor) else v for k, v in rows.items()})
-    return Report(stacked.facts, trials.queries, table)
+    before = _answers_before(model, trials.queries, trials.passing)
+    if only_correct:
+        trials = _gated_on_being_right(trials, before, others)
+    is_direct = trials.are("direct")
+    follows_a_fact = (trials.edits != WHOLE_EDIT) & ~is_direct
+    trials = trials.gated(
+        {
+            "its fact is excluded": follows_a_fact & ~trials.passing[is_direct][trials.edits],
+            "edit failed": follows_a_fact & ~took[trials.edits],
+        }
+    )
+    after = _answers_after(model, stacked, joint, trials, trials.passing & ~is_direct)
+    after[is_direct] = direct_answers
+    return Report.of(stacked.facts, trials, before, after)
 
 
-def _passing(gates: dict[str, Bool[Tensor, " trial"]]) -> Bool[Tensor, " trial"]:
-    return ~torch.stack(list(gates.values())).any(dim=0)
+def _gated_on_being_right(
+    trials: Trials, before: Int[Tensor, " trial"], others: list[Transformer]
+) -> Trials:
+    scored = (trials.are("direct") | trials.are("probe")) & trials.passing
+    truth, wrong_elsewhere = trials.queries.answers, torch.zeros_like(scored)
+    for other in others:
+        wrong_elsewhere |= _answers_before(other, trials.queries, scored) != truth
+    return trials.gated(
+        {
+            "wrong before": scored & (before != truth),
+            "wrong in a shared model": scored & wrong_elsewhere,
+        }
+    )
+
+
+def _answers_after(
+    model: Transformer, edit: Edit, joint: bool, trials: Trials, wanted: Bool[Tensor, " trial"]
+) -> Int[Tensor, " trial"]:
+    """The answers under the joint edit or under each trial's own, or -1 where not wanted."""
+    answers = torch.full_like(trials.edits, -1)
+    if wanted.any():
+        acting = edit if joint else replace(edit, term_of_query=trials.edits[wanted])
+        predictions = score_own(model, trials.queries[wanted], acting, metric=prediction())
+        answers[wanted] = predictions.long()
+    return answers
 
 
 def _answers_before(
@@ -147,26 +135,3 @@ def _answers_before(
     answers = torch.full((len(queries),), -1)
     answers[wanted] = score_own(model, tokens, metric=prediction()).long()[inverse]
     return answers
-
-
-def _joined(parts: list[Trials]) -> tuple[Trials, Int[Tensor, " trial"]]:
-    """All trials as one batch, in the order of their edits, and each one's index in `KINDS`."""
-    edits = torch.cat([part.edits for part in parts])
-    order = edits.argsort(stable=True)
-
-    def column(given: Iterable[Tensor | None], missing: float) -> Tensor:
-        pieces = zip(given, parts, strict=True)
-        filled = [torch.full(part.edits.shape, missing) if v is None else v for v, part in pieces]
-        return torch.cat(filled)[order]
-
-    names = dict.fromkeys(name for part in parts for name in part.gates)
-    trials = Trials(
-        "all",
-        edits[order],
-        reduce(add, (part.queries for part in parts))[order],
-        {name: column((part.gates.get(name) for part in parts), False) for name in names},
-        column((part.expected for part in parts), -1),
-        column((part.splits for part in parts), -1),
-        column((part.cosines for part in parts), torch.nan),
-    )
-    return trials, column((torch.full_like(p.edits, KINDS.index(p.kind)) for p in parts), -1)

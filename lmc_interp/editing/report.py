@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import pandas as pd
+from jaxtyping import Int
+from torch import Tensor
 
 from lmc_interp.data.graph import CHAIN_SPLITS, Fact
 from lmc_interp.data.queries import Queries
 from lmc_interp.editing.probes import ID_SPLITS
-from lmc_interp.engine.rates import Rate
+from lmc_interp.editing.trials import KINDS, Trials
+from lmc_interp.engine.rates import Rate, first_failed
 from lmc_interp.errors import unknown
 
-KINDS = ("direct", "probe", "unrelated 1-hop", "unrelated 2-hop", "co-resident")
 MEASURES = ("direct", "strong", "weak", *KINDS[2:])
 COSINE_BINS = (-1.0, 0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 
@@ -32,6 +34,28 @@ class Report:
     facts: tuple[Fact, ...]
     queries: Queries
     rows: pd.DataFrame
+
+    @classmethod
+    def of(
+        cls,
+        facts: tuple[Fact, ...],
+        trials: Trials,
+        before: Int[Tensor, " trial"],
+        after: Int[Tensor, " trial"],
+    ) -> Report:
+        """The report of joined trials and their answers."""
+        columns = {name: values.numpy() for name, values in trials.columns.items()}
+        rows = {
+            "edit": trials.edits.numpy(),
+            "kind": pd.Categorical.from_codes(columns["kind"], KINDS),
+            "split": pd.Categorical.from_codes(columns["split"], CHAIN_SPLITS),
+            "before": before.numpy(),
+            "expected": columns["expected"],
+            "after": after.numpy(),
+            "cosine": columns["cosine"],
+            "excluded": first_failed(trials.gates),
+        }
+        return cls(facts, trials.queries, pd.DataFrame(rows))
 
     def __repr__(self) -> str:
         lines = [f"{name:<16} {self.rate(name)}" for name in MEASURES]

@@ -2,49 +2,105 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from numbers import Integral
+from operator import add
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.queries import Queries, QueriesLike
-from lmc_interp.editing.probes import matching
+from lmc_interp.editing.probes import find_probes, matching
+from lmc_interp.editing.request import Request
 from lmc_interp.engine.result import known_answers
 from lmc_interp.errors import require_count
 from lmc_interp.interventions.deltas import Terms
 from lmc_interp.localization.locate import read_keys
 from lmc_interp.sites import Site
 
+KINDS = ("direct", "probe", "unrelated 1-hop", "unrelated 2-hop", "co-resident")
 WHOLE_EDIT = -1
+# The columns of joined trials, and what each holds for a query that it does not apply to.
+NOT_APPLICABLE = {"kind": -1, "split": -1, "expected": -1, "cosine": torch.nan}
 
 
 @dataclass(frozen=True, eq=False)
 class Trials:
-    """Queries of one kind, each to be run under the edit of one fact, or under a joint edit.
+    """Queries, each to be run under the edit of one fact, or under a joint edit.
 
     Attributes:
         edits: Which edited fact each belongs to, or `WHOLE_EDIT`.
         gates: For each reason to leave a query out, which queries it holds for.
+        columns: What else is known of each query; see `NOT_APPLICABLE`.
     """
 
-    kind: str
     edits: Int[Tensor, " trial"]
     queries: Queries
     gates: dict[str, Bool[Tensor, " trial"]] = field(default_factory=dict)
-    expected: Int[Tensor, " trial"] | None = None
-    splits: Int[Tensor, " trial"] | None = None
-    cosines: Float[Tensor, " trial"] | None = None
+    columns: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def passing(self) -> Bool[Tensor, " trial"]:
+        """The queries that no gate excludes."""
+        return ~torch.stack(list(self.gates.values())).any(dim=0)
+
+    def gated(self, gates: Mapping[str, Bool[Tensor, " trial"]]) -> Trials:
+        """The same queries behind further gates."""
+        return replace(self, gates={**self.gates, **gates})
+
+    def are(self, kind: str) -> Bool[Tensor, " trial"]:
+        """Which of joined trials are of one kind."""
+        return self.columns["kind"] == KINDS.index(kind)
+
+
+def joined(by_kind: Mapping[str, Trials]) -> Trials:
+    """All trials as one batch with a "kind" column, those of one edit next to each other."""
+    parts = list(by_kind.values())
+    edits, order = torch.cat([part.edits for part in parts]).sort(stable=True)
+
+    def gathered(tables: list[dict[str, Tensor]], name: str, missing: float) -> Tensor:
+        filled = [
+            table.get(name, torch.full(part.edits.shape, missing))
+            for table, part in zip(tables, parts, strict=True)
+        ]
+        return torch.cat(filled)[order]
+
+    gates = [part.gates for part in parts]
+    columns = [
+        part.columns | {"kind": torch.full_like(part.edits, KINDS.index(kind))}
+        for kind, part in by_kind.items()
+    ]
+    return Trials(
+        edits,
+        reduce(add, (part.queries for part in parts))[order],
+        {name: gathered(gates, name, False) for table in gates for name in table},
+        {name: gathered(columns, name, missing) for name, missing in NOT_APPLICABLE.items()},
+    )
+
+
+def probe_trials(request: Request, hop: int, in_force: Bool[Tensor, " edit"]) -> Trials:
+    """The probes of each edited fact, while the edits `in_force` and any baked ones act too."""
+    kg = request.model.graph
+    tails = kg.triples[:, 2].clone()
+    for baked in request.model.history.edits:
+        head, relation, tail = torch.tensor(kg.vocab.encode(baked))
+        tails[kg.find(head, relation)] = tail
+    tails[request.rows[in_force]] = request.targets[in_force]
+    probes = find_probes(kg, request.rows, request.targets, hop, tails)
+    columns = {"split": probes.splits, "expected": probes.expected}
+    return Trials(probes.edits, Queries(probes.tokens, kg), probes.gates, columns)
 
 
 def unrelated_trials(
     kg: KnowledgeGraph, rows: Int[Tensor, " edit"], joint: bool, given: int | QueriesLike, seed: int
-) -> list[Trials]:
+) -> dict[str, Trials]:
     """The same unrelated 1-hop and 2-hop queries for every edit."""
     if isinstance(given, Integral):
         require_count("unrelated", given, least=0)
@@ -58,7 +114,7 @@ def unrelated_trials(
         if queries.tokens.shape[1] > 3:
             raise ValueError("Unrelated queries must have one or two hops.")
         sets = [Queries(queries.tokens[queries.lengths == n][:, -n:], kg) for n in (2, 3)]
-    trials = []
+    trials = {}
     for hops, queries in enumerate(sets, start=1):
         if len(queries) == 0:
             continue
@@ -70,13 +126,10 @@ def unrelated_trials(
             edits, related = torch.tensor([WHOLE_EDIT]), torch.isin(used, rows).any(dim=1)
         else:
             edits, related = torch.arange(len(rows)), (used == rows[:, None, None]).any(dim=2)
-        trials.append(
-            Trials(
-                f"unrelated {hops}-hop",
-                edits.repeat_interleave(len(tokens)),
-                Queries(tokens.repeat(len(edits), 1), kg),
-                {"uses an edited fact": related.flatten()},
-            )
+        trials[f"unrelated {hops}-hop"] = Trials(
+            edits.repeat_interleave(len(tokens)),
+            Queries(tokens.repeat(len(edits), 1), kg),
+            {"uses an edited fact": related.flatten()},
         )
     return trials
 
@@ -96,4 +149,4 @@ def co_resident_trials(
         facts, inverse = facts.unique(return_inverse=True)
         cosines = cosines.new_full(facts.shape, -1).scatter_reduce(0, inverse, cosines, "amax")
         edits = torch.full_like(facts, WHOLE_EDIT)
-    return Trials("co-resident", edits, atomic[facts], cosines=cosines)
+    return Trials(edits, atomic[facts], columns={"cosine": cosines})
