@@ -11,6 +11,8 @@ from lmc_interp.data.graph import CHAIN_SPLITS, Fact, KnowledgeGraph
 from lmc_interp.errors import require_count, unknown
 
 ID_SPLITS = ("train", "id")
+# A "mixed" query has one ID and one OOD fact, and so is in none of the graph's splits.
+PROBE_SPLITS = (*CHAIN_SPLITS, "mixed")
 TAILS_TRIED = 16
 
 
@@ -20,7 +22,7 @@ class Probes:
 
     Attributes:
         edits: Which of the edited facts each query uses.
-        splits: Indices into `CHAIN_SPLITS`; -1 for a query that mixes ID and OOD facts.
+        splits: Indices into `PROBE_SPLITS`.
         expected: The answer that the edit implies.
         gates: For each reason that a query cannot test the edit, which queries it holds for.
     """
@@ -65,12 +67,14 @@ def find_probes(
     new_second = kg.find(new_tail(first), relations[second])
     expected = new_tail(new_second).where(new_second >= 0, -1)
     tokens = torch.column_stack([heads[first], relations[first], relations[second]])
-    splits = kg.split_of(tokens)
+    splits = kg.split_of(tokens) % len(PROBE_SPLITS)
+    # An ID fact is probed among ID facts alone, as in the paper.
+    is_id = ~kg.is_ood[rows[edits]]
     gates = {
         "no new second hop": new_second < 0,
         "same answer": expected == old_tails[second],
-        "mixes ID and OOD": splits < 0,
-        "new second hop is OOD": kg.is_ood[new_second] & (splits != CHAIN_SPLITS.index("ood")),
+        "other hop is OOD": is_id & (splits == PROBE_SPLITS.index("mixed")),
+        "new second hop is OOD": is_id & kg.is_ood[new_second],
     }
     if hop == 2:
         gates["first hop is edited too"] = new_tail(first) != old_tails[first]

@@ -10,9 +10,9 @@ import pandas as pd
 from jaxtyping import Int
 from torch import Tensor
 
-from lmc_interp.data.graph import CHAIN_SPLITS, Fact
+from lmc_interp.data.graph import Fact
 from lmc_interp.data.queries import Queries
-from lmc_interp.editing.probes import ID_SPLITS
+from lmc_interp.editing.probes import PROBE_SPLITS
 from lmc_interp.editing.trials import KINDS, Trials
 from lmc_interp.engine.rates import Rate, first_failed
 from lmc_interp.errors import unknown
@@ -48,7 +48,7 @@ class Report:
         rows = {
             "edit": trials.edits.numpy(),
             "kind": pd.Categorical.from_codes(columns["kind"], KINDS),
-            "split": pd.Categorical.from_codes(columns["split"], CHAIN_SPLITS),
+            "split": pd.Categorical.from_codes(columns["split"], PROBE_SPLITS),
             "before": before.numpy(),
             "expected": columns["expected"],
             "after": after.numpy(),
@@ -58,14 +58,15 @@ class Report:
         return cls(facts, trials.queries, pd.DataFrame(rows))
 
     def __repr__(self) -> str:
-        lines = [f"{name:<16} {self.rate(name)}" for name in MEASURES]
-        lines[1] += "".join(
-            f"\n  {split:<14} {self.rate('strong', split)}" for split in CHAIN_SPLITS
-        )
-        lost = (f"  {n:,} {kind}: {gate}" for (kind, gate), n in self.excluded.items())
-        return "\n".join(
-            [f"Propagation of {len(self.facts):,} edited facts", *lines, "excluded", *lost]
-        )
+        lines = [f"Edited facts: {len(self.facts):,}"]
+        for name in MEASURES:
+            lines.append(f"{name:<16} {self.rate(name)}")
+            if name == "strong":
+                by_split = {split: self.rate(name, split) for split in PROBE_SPLITS}
+                lines += [f"  {split:<14} {rate}" for split, rate in by_split.items() if rate.total]
+        for (kind, gate), count in self.excluded.items():
+            lines.append(f"excluded: {count:,} {kind}, {gate}")
+        return "\n".join(lines)
 
     @property
     def direct(self) -> Rate:
@@ -74,12 +75,12 @@ class Report:
 
     @property
     def strong(self) -> Rate:
-        """ID probes, trained or held out, that give the answer that the edit implies (Eq. 3)."""
+        """Probes that give the answer that the edit implies (Eq. 3)."""
         return self.rate("strong")
 
     @property
     def weak(self) -> Rate:
-        """ID probes whose answer changed at all."""
+        """Probes whose answer changed at all."""
         return self.rate("weak")
 
     @property
@@ -98,15 +99,15 @@ class Report:
         return self.rate("co-resident")
 
     def rate(self, measure: str, split: str | None = None) -> Rate:
-        """Any rate. "strong" and "weak" take a split of the probes: "train", "id" or "ood"."""
+        """Any rate. "strong" and "weak" take a split: "train", "id", "ood" or "mixed"."""
         if measure not in MEASURES:
             raise unknown("measure", measure, MEASURES)
         on_probes = measure in ("strong", "weak")
-        if split is not None and (not on_probes or split not in CHAIN_SPLITS):
-            raise unknown(f"split of {measure!r}:", split, CHAIN_SPLITS if on_probes else [None])
+        if split is not None and (not on_probes or split not in PROBE_SPLITS):
+            raise unknown(f"split of {measure!r}:", split, PROBE_SPLITS if on_probes else [None])
         rows = self._counted("probe" if on_probes else measure)
-        if on_probes:
-            rows = rows[rows["split"].isin([split] if split else ID_SPLITS)]
+        if split is not None:
+            rows = rows[rows["split"] == split]
         return _rate(rows, to_expected=measure in ("direct", "strong"))
 
     @property
@@ -114,7 +115,7 @@ class Report:
         """Every rate with its counts and 95% interval."""
         rates = {name: self.rate(name) for name in MEASURES}
         for name in ("strong", "weak"):
-            rates |= {f"{name}, {split}": self.rate(name, split) for split in CHAIN_SPLITS}
+            rates |= {f"{name}, {split}": self.rate(name, split) for split in PROBE_SPLITS}
         return pd.DataFrame([rate.as_row() for rate in rates.values()], index=list(rates))
 
     def leakage(self, bins: Sequence[float] = COSINE_BINS) -> pd.DataFrame:

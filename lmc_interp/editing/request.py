@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,8 @@ from lmc_interp.data.graph import Fact
 from lmc_interp.data.queries import Queries
 from lmc_interp.editing.edit import Edit, retargets
 from lmc_interp.engine.intervention import merged_edits
+from lmc_interp.engine.metrics import prediction
+from lmc_interp.engine.sweep import score_own
 from lmc_interp.interventions.deltas import Origin, Terms
 
 
@@ -24,7 +27,6 @@ class Request:
 
     Attributes:
         rows: Where the facts stand in the graph's `triples`.
-        directions: The unit vectors from the old tails' embeddings to the new ones' (Eq. 4).
     """
 
     model: Transformer
@@ -33,7 +35,6 @@ class Request:
     rows: Int[Tensor, " fact"]
     queries: Queries
     targets: Int[Tensor, " fact"]
-    directions: Float[Tensor, "fact d_model"]
 
     @classmethod
     def of(
@@ -52,11 +53,21 @@ class Request:
         for row in (targets == kg.triples[rows, 2]).nonzero()[:1, 0].tolist():
             raise ValueError(f"'{listed[row]}' already has that tail. Choose another entity.")
         merged_edits(model, [retargets(listed, tails)])
-        embeddings = model.W_E.detach()
+        return cls(model, listed, tails, rows, Queries(kg.triples[rows, :2], kg), targets)
+
+    @cached_property
+    def directions(self) -> Float[Tensor, "fact d_model"]:
+        """The unit vectors from the old answers' embeddings to the new tails' (Eq. 4).
+
+        The old answer is the model's own. Where that is not the fact's tail, as after other
+        edits, pushing away from the tail would leave the real rival alone and need a huge write.
+        """
+        answers = score_own(self.model, self.queries, metric=prediction()).long()
+        answers = answers.where(answers != self.targets, self.queries.answers)
+        embeddings = self.model.W_E.detach()
         precise = torch.promote_types(embeddings.dtype, torch.float32)
-        new, old = (embeddings[ids].to("cpu", precise) for ids in (targets, kg.triples[rows, 2]))
-        queries = Queries(kg.triples[rows, :2], kg)
-        return cls(model, listed, tails, rows, queries, targets, F.normalize(new - old, dim=1))
+        new, old = (embeddings[ids].to("cpu", precise) for ids in (self.targets, answers))
+        return F.normalize(new - old, dim=1)
 
     def edit(self, terms: Terms, strengths: Tensor, succeeded: Tensor) -> Edit:
         """The edit that these terms make."""

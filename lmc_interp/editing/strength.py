@@ -19,7 +19,7 @@ from lmc_interp.localization.locate import Keys
 Strength = float | Iterable[float] | None
 
 # How far the edit moves the direct query's residual, as multiples of that residual's length.
-RELATIVE_STRENGTHS = 2 ** (torch.arange(-8, 13) / 2)
+RELATIVE_STRENGTHS = 2 ** (torch.arange(-8, 9) / 2)
 STRENGTHS_PER_ROUND = 5
 
 

@@ -125,12 +125,13 @@ def edit_run_restore(network, kg, facts, tails, strengths, probes, unrelated):
     answers(
         torch.cat([F.pad(direct, (0, 1), value=kg.vocab.pad), *probes, unrelated])
     )  # The gates.
-    network(direct)
+    predicted = network(direct).argmax(1).tolist()
     experts, order, hidden = memory.routed
     dominant = order.argsort().view(len(facts), 2, -1)[:, 1, 0]
     found, after = [], []
     for i, (expert, key) in enumerate(zip(experts[dominant], hidden[dominant], strict=True)):
-        old, new = kg.vocab.encode((facts[i].tail, tails[i]))
+        tail, new = kg.vocab.encode((facts[i].tail, tails[i]))
+        old = tail if predicted[i] == new else predicted[i]
         row = key.abs().argmax()
         write = key[row].sign() * F.normalize(embeddings[new] - embeddings[old], dim=0)
         original = values[expert, row].clone()

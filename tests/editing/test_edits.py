@@ -20,9 +20,9 @@ def changes(model, edited):
 
 
 def direction(model, fact, to):
-    return F.normalize(
-        model.W_E[model.to_single_token(to)] - model.W_E[model.to_single_token(fact.tail)], dim=0
-    )
+    """Equation 4, from the answer that the model gives."""
+    old = last_logits(model, fact.query).argmax()
+    return F.normalize(model.W_E[model.to_single_token(to)] - model.W_E[old], dim=0)
 
 
 def test_the_baked_edit_differs_in_one_row_or_four_columns(trained):
@@ -189,13 +189,13 @@ def test_a_hundred_edits_do_not_blow_up_the_weights(shipped):
     for edited in (in_a_row, at_once):
         assert len(edited.history.edits) == 100
         norms = [m.blocks[2].memory.values.weight.norm() for m in (model, edited)]
-        assert norms[1] < 3 * norms[0]
+        assert norms[1] < 2 * norms[0]
 
 
 def test_an_edit_that_never_succeeds_says_so(shipped):
     model = shipped("lmc")
     with pytest.warns(UserWarning, match="1 of 1 facts did not reach direct success"):
-        edit = edit_row(model, model.kg.facts[0], "e40", strength=[1e-6])
+        edit = edit_row(model, model.kg.facts[0], to="e40", strength=[1e-6])
     assert "FAILED" in repr(edit)
     report = li.propagation(model, edit)
     assert (report.direct, report.strong) == (li.Rate(0, 1), li.Rate(0, 0))

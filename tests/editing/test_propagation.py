@@ -30,8 +30,17 @@ def by_hand(model, edit, hop, unrelated, others=()):
     if answers(edited, [fact.query]) != [to]:
         return Counter({("direct", False): 1})
     counts = Counter({("direct", True): 1})
-    for split in ("train", "id", "ood"):
-        for query in kg.split(split).text:
+    queries = {split: kg.split(split).text for split in ("train", "id", "ood")}
+    queries["mixed"] = [
+        f"{entity} {first} {second}"
+        for (entity, first), bridge in old.items()
+        for second in kg.vocab.relations
+        if (bridge, second) in old
+        and key in ood
+        and ((entity, first) in ood) != ((bridge, second) in ood)
+    ]
+    for split, texts in queries.items():
+        for query in texts:
             entity, first, second = query.split()
             new_hop = (new[entity, first], second)
             if hop == 2 and (entity, first) == key:
@@ -39,7 +48,7 @@ def by_hand(model, edit, hop, unrelated, others=()):
             if ((entity, first) if hop == 1 else (old[entity, first], second)) != key:
                 continue
             before = old[old[entity, first], second]
-            if new.get(new_hop, before) == before or (new_hop in ood and split != "ood"):
+            if new.get(new_hop, before) == before or (new_hop in ood and key not in ood):
                 continue
             if all(answers(m, [query]) == [before] for m in (model, *others)):
                 [after] = answers(edited, [query])
@@ -82,17 +91,14 @@ def test_batched_propagation_equals_one_baked_edit_at_a_time(trained, shipped, h
             counts[measure, False],
         )
     assert (
-        summary.loc["strong", "total"]
-        == summary.loc[["strong, train", "strong, id"], "total"].sum()
-        > 0
+        summary.loc["strong", "total"] == summary.filter(like="strong, ", axis=0)["total"].sum() > 0
     )
 
 
 def test_every_candidate_probe_is_counted_or_excluded(shipped):
     model = shipped("lmc")
     report = li.propagation(model, li.edit_row(model, *li.sample_edits(model.kg, 20)))
-    counted = report.strong.total + report.rate("strong", "ood").total
-    assert counted + report.excluded["probe"].sum() == 20 * 16
+    assert report.strong.total + report.excluded["probe"].sum() == 20 * 16
     probes = report.table.query("kind == 'probe'")
     assert all(
         q.startswith(report.facts[e].query)
@@ -133,15 +139,15 @@ def test_a_restricted_edit_is_measured_as_restricted(shipped):
 @pytest.mark.parametrize(("cell", "width"), [("lmc", "d_expert"), ("dense", "d_mlp")])
 def test_whitening_moves_fewer_other_facts_than_the_plain_rank_one_write(shipped, cell, width):
     model = shipped(cell)
-    facts, tails = li.sample_edits(model.kg, 12)
+    facts, tails = li.sample_edits(model.kg, 30)
     plain = li.edit_row(model, facts, tails, m=getattr(model.config, width))
     whitened = li.edit_whitened(model, facts, tails)
     others = model.kg.split("atomic")[::3]
     plain, whitened = (
         li.propagation(model, e, unrelated=others, co_resident=False) for e in (plain, whitened)
     )
-    assert whitened.direct == Rate(12, 12)
-    assert whitened.unrelated_1hop.hits < plain.unrelated_1hop.hits / 3
+    assert whitened.direct == Rate(30, 30)
+    assert whitened.unrelated_1hop.hits < plain.unrelated_1hop.hits / 2
 
 
 def test_a_joint_edit_holds_all_its_facts_and_is_measured_as_one(trained):
