@@ -15,6 +15,7 @@ def python_blocks(page):
 WITH_CODE = [page for page in PAGES if python_blocks(page)]
 
 
+@pytest.mark.filterwarnings("ignore:.*did not reach direct success")
 def test_the_quickstart_prints_counts_and_writes_an_offline_page(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(ROOT / "examples" / "quickstart.py"))

@@ -5,14 +5,13 @@ from collections.abc import Callable
 from einops import repeat
 from torch import nn
 from transformer_lens import TransformerBridgeConfig
-from transformer_lens.hook_points import HookPoint
 
 from lmc_interp.architectures.attention import Attention, PerHeadResidual
 from lmc_interp.architectures.config import Config
 from lmc_interp.architectures.layers import MLP, LayerNorm, Residual
 from lmc_interp.architectures.layout import Layout
 from lmc_interp.architectures.memory import Memory
-from lmc_interp.architectures.watching import watched
+from lmc_interp.architectures.watching import Point, watched
 
 Stage = Callable[[Residual, Layout], Residual]
 
@@ -28,20 +27,20 @@ class Block(nn.Module):
     def __init__(self, config: Config, cfg: TransformerBridgeConfig, reads_memory: bool) -> None:
         super().__init__()
         self.cfg = cfg
-        self.hook_resid_pre = HookPoint()
+        self.hook_resid_pre = Point()
         self.ln1 = LayerNorm(config.d_model)
         self.attn = Attention(config, cfg)
-        self.hook_attn_out = HookPoint()
-        self.hook_resid_mid = HookPoint()
-        self.hook_mlp_in = HookPoint()
+        self.hook_attn_out = Point()
+        self.hook_resid_mid = Point()
+        self.hook_mlp_in = Point()
         self.ln2 = LayerNorm(config.d_model)
         self.mlp = MLP(config)
-        self.hook_mlp_out = HookPoint()
+        self.hook_mlp_out = Point()
         self.reads_memory = reads_memory
         if reads_memory:
-            self.hook_resid_pre_memory = HookPoint()
+            self.hook_resid_pre_memory = Point()
             self.memory = Memory(config)
-        self.hook_resid_post = HookPoint()
+        self.hook_resid_post = Point()
 
     def forward(self, resid: Residual, layout: Layout) -> Residual:
         for stage in self.stages().values():

@@ -18,11 +18,14 @@ class Padded:
     is_token: Bool[Tensor, "batch pos"]
     positions: Int[Tensor, "batch pos"]
     visible: Bool[Tensor, "#batch 1 pos pos"]
+    has_padding: bool
 
     def attend(self, q: Heads, k: Heads, v: Heads) -> Heads:
         """Fused attention."""
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        return F.scaled_dot_product_attention(q, k, v, self.visible).transpose(1, 2)
+        mask = self.visible if self.has_padding else None
+        z = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not self.has_padding)
+        return z.transpose(1, 2)
 
 
 class Arrange(nn.Module):
@@ -35,10 +38,9 @@ class Arrange(nn.Module):
         # Padding attends to itself, since a softmax over nothing is NaN.
         visible = (index[:, None] > index) & is_token[:, None, None] | (index[:, None] == index)
         positions = (is_token.cumsum(dim=1) - 1).clamp(min=0)
-        return Padded(tokens, is_token, positions, visible)
+        return Padded(tokens, is_token, positions, visible, has_padding=not is_token.all())
 
 
-@dataclass(frozen=True, eq=False)
 class Tree:
     """Many queries in a single row, which holds a prefix that they share only once.
 
@@ -47,25 +49,28 @@ class Tree:
             position it is `t` itself.
     """
 
-    positions: Int[Tensor, "1 token"]
-    context: Int[Tensor, "token key"]
+    def __init__(
+        self, positions: Int[Tensor, "1 token"], context: Int[Tensor, "token key"]
+    ) -> None:
+        self.positions, self.context = positions, context
+        # A token's keys are itself, then one for each position that may come before it.
+        self._earlier = context.T.contiguous().unbind()[:-1]
+        unseen = torch.arange(context.shape[1], device=context.device)[:, None] > positions
+        self._mask = torch.where(unseen, -torch.inf, 0.0)[..., None]
 
     def attend(self, q: Heads, k: Heads, v: Heads) -> Heads:
-        """Attention of each token to the tokens that precede it in its own query."""
+        """Attention of each token to itself and the tokens that precede it in its own query."""
         # Elementwise work on short axes is several times slower in half precision.
         precise = torch.promote_types(q.dtype, torch.float32)
         queries, keys, values = (x.squeeze(0).to(precise) for x in (q, k, v))
         # A key at a time: nothing larger than the input is made, and a token's own needs no copy.
-        earlier = self.context.unbind(dim=1)[:-1]
         scores = torch.stack(
             [(queries * keys).sum(dim=-1)]
-            + [(queries * keys.index_select(0, tokens)).sum(dim=-1) for tokens in earlier]
+            + [(queries * keys.index_select(0, tokens)).sum(dim=-1) for tokens in self._earlier]
         )
-        unseen = torch.arange(len(scores), device=q.device)[:, None] > self.positions
-        scores = scores.masked_fill(unseen[..., None], -torch.inf) * q.shape[-1] ** -0.5
-        own, *others = scores.softmax(dim=0)[..., None]
+        own, *others = self._mask.add(scores, alpha=q.shape[-1] ** -0.5).softmax(dim=0)[..., None]
         z = own * values
-        for weight, tokens in zip(others, earlier, strict=True):
+        for weight, tokens in zip(others, self._earlier, strict=True):
             z = z.addcmul(weight, values.index_select(0, tokens))
         return z[None].to(q.dtype)
 

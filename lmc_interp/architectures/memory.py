@@ -3,21 +3,25 @@
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
-from transformer_lens.hook_points import HookPoint
 
 from lmc_interp.architectures.config import Config
 from lmc_interp.architectures.kernels import grouped_matmul
 from lmc_interp.architectures.layers import LayerNorm, Linear, Residual, blank, gelu
+from lmc_interp.architectures.watching import Point, watched
 
 ExpertIds = Int[Tensor, "batch pos k"]
 ExpertWeights = Float[Tensor, "batch pos k"]
 
 
-class SlotHookPoint(HookPoint):
-    """A hook point on the top-k slots, whose torch hooks also learn which expert is in each."""
+class Grouping:
+    """The top-k slots of all tokens, sorted by expert."""
 
-    def forward(self, x: Tensor, expert_ids: ExpertIds | None = None) -> Tensor:
-        return super().forward(x)
+    def __init__(self, ids: ExpertIds, n_experts: int) -> None:
+        self.shape = ids.shape
+        self.experts, self.order = ids.flatten().sort(stable=True)
+        self.counts = self.experts.bincount(minlength=n_experts)
+        ranks = torch.arange(len(self.order), device=ids.device)
+        self.ranks = torch.empty_like(ranks).scatter_(0, self.order, ranks)
 
 
 class ExpertLinear(nn.Module):
@@ -29,25 +33,33 @@ class ExpertLinear(nn.Module):
         self.bias = blank(n_experts, d_out)
 
     def forward(
-        self, x: Float[Tensor, "batch pos #k d_in"], expert_ids: ExpertIds
+        self, x: Float[Tensor, "batch pos #k d_in"], grouping: Grouping
     ) -> Float[Tensor, "batch pos k d_out"]:
-        ids = expert_ids.flatten()
-        order = ids.argsort(stable=True)
-        rows = x.flatten(end_dim=-2)
-        grouped = rows.index_select(0, order // (len(ids) // len(rows)))
-        out = grouped_matmul(grouped, self.weight, ids.bincount(minlength=len(self.weight)))
-        place = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=x.device))
-        out = out.index_select(0, place) + self.bias.index_select(0, ids)
-        return out.unflatten(0, expert_ids.shape)
+        slots_per_row = grouping.shape[2] // x.shape[2]
+        rows = grouping.order // slots_per_row if slots_per_row > 1 else grouping.order
+        out = grouped_matmul(
+            x.flatten(end_dim=2).index_select(0, rows), self.weight, grouping.counts
+        )
+        out += self.bias.index_select(0, grouping.experts)
+        return out.index_select(0, grouping.ranks).unflatten(0, grouping.shape)
 
 
 class Values(ExpertLinear):
-    """The experts' second layers, mixed by their routing weights."""
+    """The experts' second layers, mixed by their routing weights. Edits hook its arguments."""
 
     def forward(  # type: ignore[override]
-        self, hidden: Float[Tensor, "batch pos k hidden"], ids: ExpertIds, weights: ExpertWeights
+        self,
+        hidden: Float[Tensor, "batch pos k hidden"],
+        ids: ExpertIds,
+        weights: ExpertWeights,
+        *,
+        grouping: Grouping,
     ) -> Residual:
-        return (super().forward(hidden, ids) * weights[..., None]).sum(dim=2)
+        outputs, gates = super().forward(hidden, grouping).unbind(2), weights[..., None].unbind(2)
+        mixed = outputs[0] * gates[0]
+        for output, gate in zip(outputs[1:], gates[1:], strict=True):
+            mixed = mixed.addcmul(output, gate)
+        return mixed
 
 
 class Memory(nn.Module):
@@ -56,32 +68,39 @@ class Memory(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
-        self.hook_in = HookPoint()
+        self.hook_in = Point()
         self.ln = LayerNorm(config.d_model)
         self.router = Linear(config.d_model, config.n_experts, bias=False)
-        self.hook_router_logits = HookPoint()
-        self.hook_expert_ids = HookPoint()
-        self.hook_expert_weights = SlotHookPoint()
+        self.hook_router_logits = Point()
+        self.hook_expert_ids = Point()
+        self.hook_expert_weights = Point()
         self.keys = ExpertLinear(config.n_experts, config.d_model, config.d_expert)
-        self.hook_hidden = SlotHookPoint()
+        self.hook_hidden = Point()
         self.values = Values(config.n_experts, config.d_expert, config.d_model)
-        self.hook_out = HookPoint()
+        self.hook_out = Point()
 
     def forward(self, resid: Residual) -> Residual:
         x, logits, ids = self.route(resid)
-        weights = self.hook_expert_weights(logits.gather(-1, ids).softmax(dim=-1), ids)
-        hidden = self.hook_hidden(gelu(self.keys(x[:, :, None], ids), self.config), ids)
-        return self.hook_out(self.values(hidden, ids, weights))
+        grouping = Grouping(ids, self.config.n_experts)
+        # Hooks on the slots are also told which expert is in each.
+        weights = self.hook_expert_weights(_softmax(logits.gather(-1, ids)), ids)
+        hidden = self.hook_hidden(gelu(self.keys(x[:, :, None], grouping), self.config), ids)
+        return self.hook_out(self.values(hidden, ids, weights, grouping=grouping))
 
     def route(
         self, resid: Residual
     ) -> tuple[Residual, Float[Tensor, "batch pos expert"], ExpertIds]:
         """The normalised input, the router's logits and the chosen experts, best first."""
         # Without the copy, an in-place write by a hook would change the residual too.
-        x = self.ln(self.hook_in(resid.clone()))
+        x = self.ln(self.hook_in(resid.clone()) if watched(self.hook_in) else resid)
         with torch.autocast(x.device.type, enabled=False):
             logits = self.hook_router_logits(self.router(x))
         return x, logits, self.hook_expert_ids(_top_k(logits.detach(), self.config.top_k))
+
+
+def _softmax(logits: ExpertWeights) -> ExpertWeights:
+    # Over so short a last axis, torch's softmax is slow; over the first it is vectorised.
+    return logits.movedim(-1, 0).softmax(dim=0).movedim(0, -1).contiguous()
 
 
 def _top_k(logits: Float[Tensor, "batch pos expert"], k: int) -> ExpertIds:

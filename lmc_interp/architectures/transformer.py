@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens import TransformerBridgeConfig
-from transformer_lens.hook_points import HookPoint
 
 from lmc_interp.architectures.block import Block
 from lmc_interp.architectures.cache import Cache
@@ -19,6 +18,7 @@ from lmc_interp.architectures.hook_names import step_aliases
 from lmc_interp.architectures.layers import LAYER_NORM_EPS, Embed, LayerNorm, Residual, Unembed
 from lmc_interp.architectures.layout import Arrange, Layout, Padded
 from lmc_interp.architectures.lens import LensModel
+from lmc_interp.architectures.watching import Point
 from lmc_interp.architectures.weights import (
     Weights,
     check_shapes,
@@ -60,9 +60,9 @@ class Transformer(LensModel):
         self.cfg = _lens_config(config, kg)
         self.arrange = Arrange()
         self.embed = Embed(self.cfg.d_vocab, config.d_model)
-        self.hook_embed = HookPoint()
+        self.hook_embed = Point()
         self.pos_embed = Embed(config.n_ctx, config.d_model)
-        self.hook_pos_embed = HookPoint()
+        self.hook_pos_embed = Point()
         self.blocks = nn.ModuleList(  # type: ignore[assignment]
             Block(config, self.cfg, reads_memory=layer in config.memory_layers)
             for layer in range(config.n_layers)

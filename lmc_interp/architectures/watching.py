@@ -1,7 +1,10 @@
-"""The one test of whether anybody observes a module, and so would notice a shortcut."""
+"""Whether anybody observes a module, and so would notice a shortcut."""
 
-from torch import nn
+from typing import Any
+
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from transformer_lens.hook_points import HookPoint
 
 
 def watched(*modules: nn.Module) -> bool:
@@ -25,6 +28,19 @@ def watched(*modules: nn.Module) -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     )
+
+
+class Point(HookPoint):
+    """A hook point that costs next to nothing while nobody watches it.
+
+    Further arguments reach torch's hooks, to tell them more about the activation.
+    """
+
+    def __call__(self, x: Tensor, *context: Any) -> Tensor:
+        return super().__call__(x, *context) if watched(self) else x
+
+    def forward(self, x: Tensor, *context: Any) -> Tensor:
+        return super().forward(x)
 
 
 def _is_idle_nnsight(module: nn.Module) -> bool:

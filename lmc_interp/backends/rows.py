@@ -30,7 +30,9 @@ class Rows:
     @classmethod
     def of(cls, queries: Queries, index: Int[Tensor, " row"]) -> Rows:
         """These rows of the queries, on the device of `index`."""
-        return cls(Queries(queries.tokens[index.cpu()].to(index.device), queries.kg), index)
+        return cls(
+            Queries(queries.tokens.index_select(0, index.cpu()).to(index.device), queries.kg), index
+        )
 
     def __len__(self) -> int:
         return len(self.index)

@@ -68,7 +68,7 @@ def act(
             new = new.where(held.view(*held.shape, *[1] * (old.ndim - 2)), old)
         if "key" in place.axes:  # Nothing may come to attend to padding.
             new = new.where(targets.rows.queries.is_token[targets.row, None], old)
-        result.flatten(end_dim=1)[targets.token] = new
+        result.flatten(end_dim=1).index_copy_(0, targets.token, new)
     return result.movedim(1, axis)
 
 

@@ -25,6 +25,10 @@ LONGEST_SHARED_QUERY = 32
 CELLS_PER_BASELINE = 48
 PROGRESS_DELAY_SECONDS = 2
 
+# glibc maps each block afresh, page fault by page fault, until it has once freed a larger one. The
+# tensors of a pass grow layer by layer, so free the largest block that counts. It is never touched.
+torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
 _budget_bytes = ContextVar("memory budget", default=256 * 2**20)
 
 

@@ -81,8 +81,9 @@ class _SharedPass:
                 self.state = stage.run(self.state, self.layout)
         if not job.needs_logits:
             return None, recorded
-        answers = self.slots[:, torch.arange(len(rows)).to(self.position), rows.lengths - 1]
-        return job.backend.model.unembed(self.state[0])[answers], recorded
+        answers = self.slots.gather(2, (rows.lengths - 1).expand(len(job.cells), -1)[..., None])
+        logits = job.backend.model.unembed(self.state[0]).index_select(0, answers.flatten())
+        return logits.unflatten(0, answers.shape[:2]), recorded
 
     def _variant_ids(self) -> tuple[Grid, int]:
         """The id that each position takes if it splits. Those that change alike still share."""
@@ -110,9 +111,10 @@ class _SharedPass:
                 reached = reached & ~idle
             if stage.memory is not None and (experts := action.only_through(rows)) is not None:
                 routing = stage.memory.route(self.state)[2][0] if routing is None else routing
-                routed = routing[self.slots[number].gather(1, at)]
-                reached = reached & (routed[..., None] == experts[:, None, None]).flatten(2).any(2)
-            self.split[number] |= (at.where(reached, -1)[..., None] == self.position).any(dim=1)
+                tokens = self.slots[number].gather(1, at)
+                reached = reached & _routed_to(experts, routing, tokens)
+            hits = torch.zeros_like(self.baseline).scatter_add_(1, at, reached.long())
+            self.split[number] |= hits > 0
         return not self.split.equal(before)
 
     def _split_followers(self) -> bool:
@@ -133,12 +135,12 @@ class _SharedPass:
         ids = self.variant.where(self.split, self.baseline).where(self.needed, self.n_ids)
         # Any position with an id can stand for it; the spare last id collects the unneeded.
         standing_for = ids.new_full((self.n_ids + 1,), -1)
-        standing_for[ids.flatten()] = torch.arange(ids.numel(), device=ids.device)
+        standing_for.scatter_(0, ids.flatten(), torch.arange(ids.numel(), device=ids.device))
         is_live = standing_for >= 0
         is_live[-1] = False
-        chosen = standing_for[is_live]
-        self.state = self.state[0].index_select(0, self.slots.flatten()[chosen])[None]
-        self.slots = (is_live.cumsum(dim=0) - 1)[ids]
+        chosen = standing_for.masked_select(is_live)
+        self.state = self.state[0].index_select(0, self.slots.take(chosen))[None]
+        self.slots = (is_live.cumsum(dim=0) - 1).take(ids)
         positions = chosen % width
         earlier = self.slots.view(-1, width).index_select(0, chosen // width)
         itself = torch.arange(len(chosen), device=ids.device)[:, None]
@@ -153,6 +155,17 @@ class _SharedPass:
             for n, action, positions in actions
         ]
         return acting(work, self.job.donated)
+
+
+def _routed_to(
+    experts: Int[Tensor, "row n"],
+    routing: Int[Tensor, "token k"],
+    tokens: Int[Tensor, "row column"],
+) -> Bool[Tensor, "row column"]:
+    """Whether each of these tokens has one of its row's experts in a slot."""
+    n_experts = int(max(experts.max(), routing.max())) + 1
+    uses = tokens.new_zeros(len(routing), n_experts, dtype=torch.bool).scatter_(1, routing, True)
+    return uses.take(tokens[..., None] * n_experts + experts[:, None]).any(dim=2)
 
 
 def _prefix_ids(rows: Rows) -> tuple[Int[Tensor, "row pos"], int]:

@@ -33,7 +33,7 @@ def scaling(size):
         silence = li.ablate(li.Site("neuron", layer=6, pos=-1))
         return partial(li.sweep, model, queries, silence, over={"neuron": range(over)})
 
-    for n_queries, n_cells in ((unit, 8), (10 * unit, 8), (unit // 10, 38), (unit // 10, 380)):
+    for n_queries, n_cells in ((unit, 8), (10 * unit, 8), (unit // 5, 25), (unit // 5, 250)):
         work = sweep(n_queries, n_cells)
         peak = round(with_peak(work)[2])
         seconds = statistics.median(timed(work)[1] for _ in range(3))
