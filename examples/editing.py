@@ -1,7 +1,7 @@
 # %% [markdown]
 # # Comparing edits
 #
-# This computes the tables of docs/editing.md. It takes a few minutes on two cores.
+# This computes the tables of docs/editing.md. It takes about a minute on two cores.
 
 # %%
 import pandas as pd
@@ -81,6 +81,9 @@ reports = {
     )
     for n in (10, 100, 200, 500, 1000)
 }
-joint = li.edit_jointly(lmc, facts[:100], tails[:100], preserve=told)
-reports["100, half withheld"] = li.propagation(lmc, joint, unrelated=withheld + kg.split("id"))
+hundred = facts[:100], tails[:100]
+closed_form = li.edit_jointly(lmc, *hundred, refine=0)
+reports["100, refine=0"] = li.propagation(lmc, closed_form, unrelated=atomic + kg.split("id"))
+half_told = li.edit_jointly(lmc, *hundred, preserve=told)
+reports["100, half withheld"] = li.propagation(lmc, half_told, unrelated=withheld + kg.split("id"))
 show(reports, "direct", "strong", "unrelated 1-hop", "unrelated 2-hop")

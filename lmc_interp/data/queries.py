@@ -63,14 +63,23 @@ class Queries:
     @property
     def answers(self) -> Int[Tensor, " query"]:
         """The entity that the graph gives for each query, or -1 where it has no such path."""
-        if self.kg is None:
+        if self.kg is None or self.tokens.shape[1] < 2:
             return torch.full((len(self),), NO_ANSWER)
+        last = self.facts_used[:, -1]
+        return self.kg.triples[last, 2].where(last >= 0, NO_ANSWER)
+
+    @property
+    def facts_used(self) -> Int[Tensor, "query hop"]:
+        """The row in `kg.triples` of each hop's fact, the last hop last; -1 where there is none."""
+        if self.kg is None:
+            raise ValueError("Queries without a graph use no facts.")
+        rows = torch.empty_like(self.tokens[:, 1:])
         reached = self.tokens[:, 0]
-        for column in self.tokens.T[1:]:
-            reached = torch.where(
-                reached == self.kg.vocab.pad, column, self.kg.follow(reached, column)
-            )
-        return reached.where(self.lengths > 1, NO_ANSWER)
+        for hop, column in enumerate(self.tokens.T[1:]):
+            rows[:, hop] = found = self.kg.find(reached, column)
+            tails = self.kg.triples[found, 2].where(found >= 0, NO_ANSWER)
+            reached = torch.where(reached == self.kg.vocab.pad, column, tails)
+        return rows
 
     @property
     def bridges(self) -> Int[Tensor, " query"]:

@@ -1,21 +1,24 @@
 """One edit that holds many facts."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from lmc_interp.architectures.transformer import Transformer
-from lmc_interp.data.graph import Fact
-from lmc_interp.data.queries import QueriesLike
+from lmc_interp.data.graph import Fact, KnowledgeGraph
+from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.editing.edit import Edit, retargets
+from lmc_interp.editing.refining import refined
 from lmc_interp.editing.request import Request
 from lmc_interp.editing.strength import check_overshoot, warn_of_failures
 from lmc_interp.editing.whitening import whitened
 from lmc_interp.engine.intervention import merged_edits
 from lmc_interp.engine.metrics import Metric, flips_to, probability
 from lmc_interp.engine.sweep import score_own
+from lmc_interp.errors import require_count
 from lmc_interp.interventions.deltas import Terms
 from lmc_interp.localization.locate import Keys, read_keys
 from lmc_interp.sites import Site
@@ -25,6 +28,7 @@ WANTED_PROBABILITY = 0.9
 FIRST_STRENGTH, GROWTH, MOST_ROUNDS = 1 / 8, 1.25, 19
 # Keeps the weights small when a matrix gets more edits than it has rows.
 DAMPING = 0.1
+MOST_COMPOSITIONS = 8000
 
 
 def edit_jointly(
@@ -35,22 +39,27 @@ def edit_jointly(
     key_at: Site | str | None = None,
     preserve: QueriesLike | None = None,
     overshoot: float = 1.3,
+    refine: int = 4,
 ) -> Edit:
     """Give many facts new tails with one change of weights.
 
     Each expert, or the MLP, gets C⁻¹Kᵀ(KC⁻¹Kᵀ)⁻¹ αD, with the inverse slightly damped: K holds
     its facts' gate-weighted keys, D their directions, and C is as in `edit_whitened`. Each fact's
-    α is raised until its direct query gives the new tail a probability of 0.9.
+    α is raised until its direct query gives the new tail a probability of 0.9. Gradient steps
+    then turn the keys away from the other answers that this moves.
 
     Args:
         model: The model, which is untouched.
         facts: Facts of its graph. One that is given two tails is an error.
         to: The new tail of each, or one for all.
         key_at: As in `edit_row`. Of several MLPs, all facts use the median of their own.
-        preserve: As in `edit_whitened`.
+        preserve: The queries whose answers should stay; by default the atomic facts and a sample
+            of the training compositions.
         overshoot: Multiplies all the strengths that were found.
+        refine: The most rounds of gradient steps; 0 for the closed form alone.
     """
     check_overshoot(overshoot)
+    require_count("refine", refine, least=0)
     asked = Request.of(model, facts, to)
     merged_edits(
         model, (retargets([f], [tail]) for f, tail in zip(asked.facts, asked.to, strict=True))
@@ -61,7 +70,8 @@ def edit_jointly(
     if len(keys.layers.unique()) > 1:
         common = Site(keys.component, layer=int(keys.layers.median()), pos=keys.pos)
         keys = read_keys(model, request.queries, common)
-    write_keys = _dual_keys(keys, whitened(model, keys, preserve)).to(keys.hidden)
+    preserved = _trained_on(model.graph) if preserve is None else model.graph.queries(preserve)
+    write_keys = _dual_keys(keys, whitened(model, keys, preserved)).to(keys.hidden)
     unit = Terms(keys.component, keys.layers, keys.experts, write_keys, request.directions)
 
     def direct(strengths: Tensor, metric: Metric) -> Tensor:
@@ -74,15 +84,20 @@ def edit_jointly(
         if not too_weak.any():
             break
         strengths = strengths.where(~too_weak, strengths * GROWTH)
-    strengths = strengths * overshoot
-    # Dropping the facts that failed can change the others, so look again until none does.
-    while True:
-        succeeded = direct(strengths, flips_to(request.targets)).bool()
-        if not strengths[~succeeded].any():
-            break
-        strengths = strengths * succeeded
-    warn_of_failures(succeeded, "The edit leaves them out.", stacklevel=3)
-    return request.edit(unit.scaled(strengths), strengths, succeeded)
+    hopeless = direct(strengths, flips_to(request.targets)) == 0
+    # Their writes have grown large, and would only do harm.
+    strengths = strengths * overshoot * ~hopeless
+    edit = request.edit(unit.scaled(strengths), strengths, ~hopeless)
+    edit = refined(edit, request, keys, preserved, refine)
+    succeeded = score_own(model, request.queries, edit, metric=flips_to(request.targets)).bool()
+    warn_of_failures(succeeded, "`edit.table` says which.", stacklevel=3)
+    return replace(edit, succeeded=succeeded)
+
+
+def _trained_on(kg: KnowledgeGraph) -> Queries:
+    train = kg.split("train")
+    sample = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))
+    return kg.split("atomic") + train[sample[:MOST_COMPOSITIONS].sort().values]
 
 
 def _dual_keys(keys: Keys, whitened: Float[Tensor, "fact hidden"]) -> Float[Tensor, "fact hidden"]:

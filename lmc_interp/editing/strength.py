@@ -51,7 +51,9 @@ def alternatives(
             holds = _succeed(request, unit, everyone[succeeded], further[:, :2])
             holds = torch.cat([holds, torch.ones_like(holds[:, :1])], dim=1)
             strengths[succeeded] = further.gather(1, holds.max(dim=1, keepdim=True).indices)[:, 0]
-        warn_of_failures(succeeded, "Those edits change nothing.", stacklevel=4)
+        warn_of_failures(
+            succeeded, "No strength worked, so those edits change nothing.", stacklevel=4
+        )
     edit = request.edit(unit.scaled(strengths), strengths, succeeded)
     return edit if isinstance(given, Fact) else Edits(edit)
 
@@ -63,11 +65,11 @@ def check_overshoot(overshoot: float) -> None:
 
 
 def warn_of_failures(succeeded: Bool[Tensor, " fact"], consequence: str, stacklevel: int) -> None:
-    """Say how many facts no strength could edit."""
+    """Say how many facts did not take their new tail."""
     if not succeeded.all():
         warnings.warn(
             f"{int((~succeeded).sum()):,} of {len(succeeded):,} facts did not reach direct "
-            f"success at any strength. {consequence}",
+            f"success. {consequence}",
             stacklevel=stacklevel,
         )
 

@@ -118,10 +118,7 @@ def unrelated_trials(
     for hops, queries in enumerate(sets, start=1):
         if len(queries) == 0:
             continue
-        tokens = queries.tokens
-        used = kg.find(tokens[:, 0], tokens[:, 1])[:, None]
-        if hops == 2:
-            used = torch.column_stack([used, kg.find(queries.bridges, tokens[:, 2])])
+        tokens, used = queries.tokens, queries.facts_used
         if joint:
             edits, related = torch.tensor([WHOLE_EDIT]), torch.isin(used, rows).any(dim=1)
         else:

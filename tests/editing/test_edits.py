@@ -185,7 +185,7 @@ def test_a_hundred_edits_do_not_blow_up_the_weights(shipped):
     facts, tails = li.sample_edits(model.kg, 100)
     for fact, to in zip(facts, tails, strict=True):
         in_a_row = li.bake(in_a_row, edit_row(in_a_row, fact, to))
-    at_once = li.bake(model, li.edit_jointly(model, facts, tails))
+    at_once = li.bake(model, li.edit_jointly(model, facts, tails, refine=1))
     for edited in (in_a_row, at_once):
         assert len(edited.history.edits) == 100
         norms = [m.blocks[2].memory.values.weight.norm() for m in (model, edited)]

@@ -1,6 +1,7 @@
 from collections import Counter
 
 import pytest
+import torch
 
 import lmc_interp as li
 from lmc_interp import Rate
@@ -152,7 +153,7 @@ def test_whitening_moves_fewer_other_facts_than_the_plain_rank_one_write(shipped
 
 def test_a_joint_edit_holds_all_its_facts_and_is_measured_as_one(trained):
     kg, (facts, tails) = trained.kg, li.sample_edits(trained.kg, 20)
-    joint = li.edit_jointly(trained, facts, tails)
+    joint = li.edit_jointly(trained, facts, tails, preserve=kg.split("atomic"), refine=1)
     baked = li.bake(trained, joint)
     assert answers(baked, [fact.query for fact in facts]) == tails
     report = li.propagation(trained, joint, unrelated=kg.split("atomic"))
@@ -167,6 +168,22 @@ def test_a_joint_edit_holds_all_its_facts_and_is_measured_as_one(trained):
     for query, expected in zip(probes["query"], probes["expected"], strict=True):
         first, _, second = query.rpartition(" ")
         assert expected == new[f"{new[first]} {second}"]
+
+
+@pytest.mark.filterwarnings("ignore:.*did not reach direct success")
+def test_refining_wins_back_held_out_answers_and_keeps_the_writes(shipped):
+    model = shipped("lmc")
+    facts, tails = li.sample_edits(model.kg, 150, seed=9)
+    site, queries = li.Site("memory", step=0, pos=-1), [fact.query for fact in facts]
+    moved, writes = [], []
+    for rounds in (0, 2):
+        joint = li.edit_jointly(model, facts, tails, refine=rounds)
+        report = li.propagation(model, joint, unrelated=model.kg.split("id"), co_resident=False)
+        moved.append(report.unrelated_2hop.hits)
+        dominant_only = li.patch(li.Site("expert_weights", step=0), torch.tensor([1.0, 0.0]))
+        writes.append(li.run(model, queries, joint.at(pos=-1), dominant_only, record=site)[site])
+    assert moved[1] < 0.7 * moved[0]
+    assert (writes[1] - writes[0]).norm(dim=1).median() < 0.02 * writes[0].norm(dim=1).median()
 
 
 def test_sampled_edits_are_seeded_nested_and_have_probes(shipped):

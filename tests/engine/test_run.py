@@ -173,6 +173,9 @@ def test_any_dtype_and_mode_works_and_is_left_alone(shipped, dtype, mode):
         baked = li.bake(model, edits[0])
         lesioned = li.accuracy(model, pairs.donor, li.lesion("attention"), li.force(3))
         whitened = li.edit_whitened(model, facts[0], tails[0], preserve=pairs.donor)
+        joint = li.edit_jointly(model, facts, tails, preserve=model.kg.split("ood"), refine=1)
+    assert joint.direct == li.Rate(4, 4)
+    assert all(parameter.grad is None for parameter in model.parameters())
     assert grid.sel(metric="flipped", mode="FULL", step=3).mean() == 1
     assert (report.direct.value, lesioned.hits, whitened.direct.hits) == (1, 0, 1)
     assert li.run(baked, facts[0].query).names == tails[:1]
