@@ -1,8 +1,8 @@
 """Locate, patch and edit facts in looped and memory-augmented transformers."""
 
 from lmc_interp import plot
-from lmc_interp.architectures.bridge import to_bridge
 from lmc_interp.architectures.config import Config, get_config, register
+from lmc_interp.architectures.export import to_bridge
 from lmc_interp.architectures.gpt2 import from_gpt2
 from lmc_interp.architectures.transformer import Transformer, build
 from lmc_interp.data.graph import Fact, KnowledgeGraph

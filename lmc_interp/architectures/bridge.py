@@ -1,11 +1,9 @@
-"""Export to TransformerLens's `TransformerBridge`, for the few tools that insist on one."""
+"""The adapter through which TransformerLens wraps our models in a `TransformerBridge`."""
 
-from copy import deepcopy
 from typing import Any
 
 from torch import nn
 from transformer_lens import ActivationCache, TransformerBridgeConfig
-from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
 from transformer_lens.hook_points import HookPoint
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
@@ -18,10 +16,6 @@ from transformer_lens.model_bridge.generalized_components import (
 )
 
 from lmc_interp.architectures.cache import Cache
-from lmc_interp.architectures.transformer import Transformer
-
-# The adapter's name in the entry-point group `transformer_lens.architectures`.
-ARCHITECTURE = "LMCTransformer"
 
 
 class OwnHooksBlock(BlockBridge):
@@ -74,13 +68,3 @@ class Bridge(TransformerBridge):
         if isinstance(cache, ActivationCache):
             cache = Cache.of(cache, self.original_model)
         return output, cache
-
-
-def to_bridge(model: Transformer) -> TransformerBridge:
-    """A `TransformerBridge` around a copy of the model. It takes token ids, and is slower."""
-    cfg = deepcopy(model.cfg)
-    cfg.architecture = ARCHITECTURE
-    adapter = ArchitectureAdapterFactory.select_architecture_adapter(cfg)
-    copy = Transformer(model.config, model.kg, weights=model.copy_weights())
-    adapter.prepare_model(copy)
-    return Bridge(copy, adapter, tokenizer=None)

@@ -33,6 +33,8 @@ def refined(edit: Edit, request: Request, keys: Keys, preserved: Queries, rounds
     queries = untouched + request.queries[edit.succeeded]
     kept = score_own(model, untouched, metric=prediction()).long()
     answers = torch.cat([kept, request.targets[edit.succeeded]])
+    sure = torch.ones(len(queries), dtype=torch.float64)
+    sure[: len(untouched)] = score_own(model, untouched, metric=probability(kept))
     with torch.inference_mode(False), torch.enable_grad():
         # Indexing copies: tensors made in inference mode can take no part in gradients.
         terms = edit.terms[torch.arange(len(edit.terms))]
@@ -52,7 +54,8 @@ def refined(edit: Edit, request: Request, keys: Keys, preserved: Queries, rounds
         for finished in range(rounds + 1):
             with torch.no_grad():
                 candidate = shifted()
-            doubt = 1 - score_own(model, queries, candidate, metric=probability(answers))
+            now = score_own(model, queries, candidate, metric=probability(answers))
+            doubt = (sure - now).clamp(min=0)
             # A round can overshoot, so the best so far is kept; the edited facts count first.
             harm = (float((doubt[len(untouched) :] > 0.5).sum()), float(doubt.sum()))
             if harm < least_harm:

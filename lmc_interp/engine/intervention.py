@@ -139,25 +139,42 @@ class Intervention:
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    """Interventions that act together, bound to a model."""
+    """Interventions that act together, bound to a model.
 
+    Attributes:
+        common: What acts first, in every cell of a sweep. Cells share the run under it alone.
+    """
+
+    interventions: list[Intervention] = field(default_factory=list)
     actions: list[Action] = field(default_factory=list)
     weights: Weights = field(default_factory=dict)
+    common: Cell | None = None
 
     @classmethod
-    def bind(cls, backend: Backend, interventions: Iterable[Intervention]) -> Cell:
+    def bind(cls, backend: Backend, interventions: Any, common: Cell | None = None) -> Cell:
         """Resolve every site and draw every mask. The model is not touched."""
-        listed = flatten(interventions)
-        merged_edits(backend.model, (each.retargeted for each in listed))
+        listed, under = flatten(interventions), common or cls()
+        merged_edits(backend.model, (each.retargeted for each in under.interventions + listed))
         weights: dict[str, Tensor] = {}
         with torch.no_grad():
             for intervention in listed:
-                weights |= intervention.substitute(backend.model, weights)
-        return cls([action for each in listed for action in each.actions(backend)], weights)
+                weights |= intervention.substitute(backend.model, {**under.weights, **weights})
+        actions = [action for each in listed for action in each.actions(backend)]
+        return cls(listed, actions, weights, common)
+
+    @property
+    def all_actions(self) -> list[Action]:
+        """The common actions, and then its own."""
+        return self.actions if self.common is None else self.common.actions + self.actions
+
+    @property
+    def all_weights(self) -> Weights:
+        """The common substitutes for weights, and its own."""
+        return self.weights if self.common is None else {**self.common.weights, **self.weights}
 
     def check(self, queries: Queries, shortest: int) -> None:
         """Refuse queries on which an action could not fire."""
-        for action in self.actions:
+        for action in self.all_actions:
             action.place.check(queries, shortest)
             action.check(queries)
 

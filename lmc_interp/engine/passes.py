@@ -41,7 +41,7 @@ def run_padded(job: Pass) -> tuple[AnswerLogits | None, Recorded]:
     work = [
         (action, targets_of(rows, action.place.positions(rows), cell_slots))
         for cell, cell_slots in zip(job.cells, slots, strict=True)
-        for action in cell.actions
+        for action in cell.all_actions
     ]
     recorded: Recorded = {}
     hooks = acting(work, job.donated) + [recording(p, rows, slots, recorded) for p in job.record]

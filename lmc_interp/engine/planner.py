@@ -110,7 +110,7 @@ def execute(
 def run_donors(backend: Backend, cells: list[Cell], index: torch.Tensor | None = None) -> Recorded:
     """What the actions' donors hold at the actions' places, for some rows or for all."""
     wanted: dict[Queries, list[Place]] = {}
-    for action in (action for cell in cells for action in cell.actions):
+    for action in dict.fromkeys(action for cell in cells for action in cell.all_actions):
         if action.donors is not None:
             wanted.setdefault(action.donors, []).append(action.place)
     donated: Recorded = {}
@@ -124,19 +124,19 @@ def run_donors(backend: Backend, cells: list[Cell], index: torch.Tensor | None =
 
 @torch.no_grad()
 def _run(job: Pass) -> tuple[AnswerLogits | None, Recorded]:
-    places = job.record + [action.place for cell in job.cells for action in cell.actions]
+    places = job.record + [action.place for cell in job.cells for action in cell.all_actions]
     padded = (
         _is_seen(job.backend, job.cells[0])
         or job.rows.width > LONGEST_SHARED_QUERY
         or any("key" in place.axes for place in places)
     )
-    with job.backend.substituted(job.cells[0].weights):
+    with job.backend.substituted(job.cells[0].all_weights):
         return run_padded(job) if padded else run_shared(job)
 
 
 def _is_seen(backend: Backend, cell: Cell) -> bool:
     """Whether code that is not ours will see the activations, and expects one row per query."""
-    return backend.is_watched or any(action.needs_whole_batch for action in cell.actions)
+    return backend.is_watched or any(action.needs_whole_batch for action in cell.all_actions)
 
 
 def _blocks(backend: Backend, cells: Iterable[Cell], size: int) -> Iterator[list[Cell]]:
@@ -167,4 +167,5 @@ def _rows_per_pass(backend: Backend, queries: Queries, record: list[Place]) -> i
     )
     recorded = sum(torch.Size(size or width for size in p.axes.values()).numel() for p in record)
     per_row = width * (widest + 6 * config.d_model + recorded) + d_vocab
-    return max(1, budget_in_numbers(backend) // per_row)
+    # The allocator holds on to about as much again as is in use.
+    return max(1, budget_in_numbers(backend) // (2 * per_row))

@@ -1,9 +1,10 @@
 """The fast way to run a pass: each distinct token state is computed once.
 
-Every token starts as part of the baseline, where queries with a common prefix share it, and all
-cells share all of it. It splits off, as a copy, at the first stage that could change it: one where
-an action reaches it, or where it attends to a token that has split. So a variant resumes where it
-departs from the baseline, at those positions only, and one that never departs costs nothing.
+Every token starts as part of the baseline: the run under only what is common to all cells. There
+queries share their prefixes, and cells share everything. A token splits off, as a copy, at the
+first stage that could change it: one where an action reaches it, or where it attends to a token
+that has split. So a variant resumes where it departs from the baseline, at those positions only,
+and one that never departs costs nothing.
 """
 
 import torch
@@ -11,10 +12,11 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from lmc_interp.architectures.layout import Tree
-from lmc_interp.backends.native import Hook, Stage
+from lmc_interp.architectures.memory import Memory
+from lmc_interp.backends.native import Hook
 from lmc_interp.backends.rows import Rows
 from lmc_interp.engine.hooks import Recorded, acting, recording, targets_of
-from lmc_interp.engine.intervention import Action
+from lmc_interp.engine.intervention import Action, Cell, Targets
 from lmc_interp.engine.passes import AnswerLogits, Pass
 
 Grid = Int[Tensor, "cell row pos"]
@@ -39,7 +41,8 @@ class _SharedPass:
         self.job, rows = job, job.rows
         self.position = torch.arange(rows.width, device=rows.index.device)
         shape = (len(job.cells), len(rows), rows.width)
-        self.baseline, self.n_baseline = _prefix_ids(rows)
+        self.common = job.cells[0].common or Cell()
+        self.baseline, self.n_baseline = _prefix_ids(rows, self._groups([self.common])[0])
         self.variant, self.n_ids = self._variant_ids()
         self.split = torch.zeros(shape, dtype=torch.bool, device=rows.index.device)
         self.needed = self.position < rows.lengths[:, None]
@@ -65,7 +68,10 @@ class _SharedPass:
         unsettled = False
         for index, stage in enumerate(stages):
             actions = actions_at.get(index, [])
-            moved = self._split_reached(stage, actions) if actions else False
+            common = [action for action in self.common.actions if action.place.stage == index]
+            # A common action could still change this stage's routing.
+            memory = None if common else stage.memory
+            moved = self._split_reached(memory, actions) if actions else False
             unsettled |= moved
             if stage.attends and unsettled:
                 moved, unsettled = self._split_followers() or moved, False
@@ -73,7 +79,7 @@ class _SharedPass:
                 self.needed, moved = self._outputs(index), True
             if moved:
                 self._regroup()
-            hooks = self._acting(actions)
+            hooks = self._acting(common, actions)
             hooks += [
                 recording(p, rows, self.slots, recorded) for p in job.record if p.stage == index
             ]
@@ -85,32 +91,42 @@ class _SharedPass:
         logits = job.backend.model.unembed(self.state[0]).index_select(0, answers.flatten())
         return logits.unflatten(0, answers.shape[:2]), recorded
 
-    def _variant_ids(self) -> tuple[Grid, int]:
-        """The id that each position takes if it splits. Those that change alike still share."""
-        cells, rows = self.job.cells, self.job.rows
-        if not any(cell.actions for cell in cells):
-            return self.baseline.expand(len(cells), -1, -1), self.n_baseline
+    def _groups(self, cells: list[Cell]) -> Int[Tensor, "cell row"]:
+        """A number that queries share only if they are of one cell, and it changes them alike."""
+        rows = self.job.rows
         groups = torch.stack([cell.variants(rows) for cell in cells])
+        if not any(cell.actions for cell in cells):
+            return groups
         groups = groups * len(cells) + torch.arange(len(cells)).to(groups)[:, None]
         # The length matters because position -1 depends on it.
-        groups = groups * (rows.width + 1) + rows.lengths
+        return groups * (rows.width + 1) + rows.lengths
+
+    def _variant_ids(self) -> tuple[Grid, int]:
+        """The id that each position takes if it splits. Those that change alike still share."""
+        cells = self.job.cells
+        if not any(cell.actions for cell in cells):
+            return self.baseline.expand(len(cells), -1, -1), self.n_baseline
+        groups = self._groups(cells)
         distinct, ids = (groups[..., None] * self.n_baseline + self.baseline).unique(
             return_inverse=True
         )
         return ids + self.n_baseline, self.n_baseline + len(distinct)
 
-    def _split_reached(self, stage: Stage, actions: list[tuple[int, Action, Tensor]]) -> bool:
+    def _split_reached(
+        self, memory: Memory | None, actions: list[tuple[int, Action, Tensor]]
+    ) -> bool:
         """Split the tokens that this stage's actions can change. Says whether there were any."""
         rows, before = self.job.rows, self.split.clone()
         routing = None
         for number, action, positions in actions:
             reached, at = positions >= 0, positions.clamp(min=0)
-            # Donors never see substituted weights, so then even an equal donor differs.
-            idle = None if self.job.cells[number].weights else action.idle(rows)
+            # Donors run without interventions, so under any other even an equal donor differs.
+            undisturbed = not self.common.actions and not self.job.cells[number].all_weights
+            idle = action.idle(rows) if undisturbed else None
             if idle is not None:
                 reached = reached & ~idle
-            if stage.memory is not None and (experts := action.only_through(rows)) is not None:
-                routing = stage.memory.route(self.state)[2][0] if routing is None else routing
+            if memory is not None and (experts := action.only_through(rows)) is not None:
+                routing = memory.route(self.state)[2][0] if routing is None else routing
                 tokens = self.slots[number].gather(1, at)
                 reached = reached & _routed_to(experts, routing, tokens)
             hits = torch.zeros_like(self.baseline).scatter_add_(1, at, reached.long())
@@ -148,13 +164,28 @@ class _SharedPass:
             positions[None], earlier.where(self.position < positions[:, None], itself)
         )
 
-    def _acting(self, actions: list[tuple[int, Action, Tensor]]) -> list[tuple[str, Hook]]:
+    def _acting(
+        self, common: list[Action], actions: list[tuple[int, Action, Tensor]]
+    ) -> list[tuple[str, Hook]]:
         rows = self.job.rows
-        work = [
+        work = [(action, self._everywhere(action)) for action in common]
+        work += [
             (action, targets_of(rows, positions, self.slots[n], self.split[n] & self.needed))
             for n, action, positions in actions
         ]
         return acting(work, self.job.donated)
+
+    def _everywhere(self, action: Action) -> Targets:
+        """The tokens of all cells that a common action covers, each once."""
+        rows = self.job.rows
+        positions = action.place.positions(rows)
+        first = targets_of(rows, positions, self.slots[0], self.needed)
+        tokens = self.slots[:, first.row, positions[first.row, first.column]]
+        index = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+        chosen = tokens.new_full((self.state.shape[1],), -1)
+        chosen.scatter_(0, tokens.flatten(), index.flatten())
+        [token] = (chosen >= 0).nonzero(as_tuple=True)
+        return Targets(rows, first.row[chosen[token]], first.column[chosen[token]], token)
 
 
 def _routed_to(
@@ -168,9 +199,9 @@ def _routed_to(
     return uses.take(tokens[..., None] * n_experts + experts[:, None]).any(dim=2)
 
 
-def _prefix_ids(rows: Rows) -> tuple[Int[Tensor, "row pos"], int]:
-    """An id for each distinct prefix of the queries, and how many there are."""
-    ids, count = [torch.zeros_like(rows.index)], 0
+def _prefix_ids(rows: Rows, groups: Int[Tensor, " row"]) -> tuple[Int[Tensor, "row pos"], int]:
+    """An id for each distinct prefix within each group of queries, and how many there are."""
+    ids, count = [groups], 0
     for tokens in rows.by_position.T:
         distinct, level = (ids[-1] << 32 | tokens).unique(return_inverse=True)
         ids.append(level + count)

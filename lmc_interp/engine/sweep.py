@@ -74,8 +74,9 @@ def sweep(
             f"{MOST_SWEEP_VALUES:,} values that a grid may hold. Sweep in parts."
         )
     make = varied.at if isinstance(varied, Intervention) else varied
+    common = Cell.bind(backend, fixed)
     cells = (
-        Cell.bind(backend, [*fixed, make(**dict(zip(axes, values, strict=True)))])
+        Cell.bind(backend, make(**dict(zip(axes, values, strict=True))), common)
         for values in product(*(values for _, values in axes.values()))
     )
     metrics = named_metrics(metric)

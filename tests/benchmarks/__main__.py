@@ -23,7 +23,7 @@ SUITES = {
 parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
 parser.add_argument("--size", choices=SIZES, nargs="+", default=list(SIZES))
 parser.add_argument("--only", choices=SUITES, nargs="+", default=list(SUITES))
-parser.add_argument("--repeats", type=int, help="timed runs of each side (small 5, paper 3)")
+parser.add_argument("--repeats", type=int, help="timed runs of each side (small 5, paper 1)")
 parser.add_argument("--device", default="cpu")
 options = parser.parse_args()
 

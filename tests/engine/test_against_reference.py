@@ -245,7 +245,17 @@ def test_run_applied_and_sweep_equal_the_reference(config, data):
             over={"cell": cells},
             metric=li.logit_diff(2, 3),
         )
-    for row, chosen in zip(grid.to_numpy(), (cases, [], cases[:1]), strict=True):
+        last = {"with": interventions[-1], "without": None}
+        on_top = li.sweep(
+            model,
+            names(queries),
+            lambda cell: cell,
+            *interventions[:-1],
+            over={"cell": last},
+            metric=li.logit_diff(2, 3),
+        )
+    rows = [*grid.to_numpy(), *on_top.to_numpy()]
+    for row, chosen in zip(rows, (cases, [], cases[:1], cases, cases[:-1]), strict=True):
         logits = expected_logits(config, weights, queries, chosen)
         close(row, logits[:, 2] - logits[:, 3])
     with li.applied(model, *interventions), torch.no_grad():

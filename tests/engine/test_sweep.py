@@ -126,6 +126,18 @@ def test_work_that_cannot_differ_is_done_once(lmc, kg, mlp_tokens):
     )
     assert mlp_tokens == [3] * 3 + [3] * 11 + [1]  # The donor, and the baseline alone.
 
+    mlp_tokens.clear()
+    fixed = (li.ablate(Site("embed", pos=0)), li.lesion("router"))
+    li.sweep(
+        lmc,
+        queries[0],
+        li.ablate(Site("resid", pos=-1)),
+        *fixed,
+        over={"layer": [5, 8]},
+        metric=li.prediction(),
+    )
+    assert mlp_tokens == [3] * 6 + [4] * 3 + [4, 4, 2]
+
     ids = li.run(lmc, "e0 r3", record="expert_ids")["expert_ids"]
     unused = [expert for expert in range(5) if expert not in ids[:, 0]]
     mlp_tokens.clear()

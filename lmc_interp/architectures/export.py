@@ -1,0 +1,26 @@
+"""Export to a `TransformerBridge`, for the few TransformerLens tools that insist on one."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from typing import TYPE_CHECKING
+
+from lmc_interp.architectures.transformer import Transformer
+
+if TYPE_CHECKING:
+    from transformer_lens.model_bridge import TransformerBridge
+
+# The adapter's name in the entry-point group `transformer_lens.architectures`.
+ARCHITECTURE = "LMCTransformer"
+
+
+def to_bridge(model: Transformer) -> TransformerBridge:
+    """A `TransformerBridge` around a copy of the model. It takes token ids, and is slower."""
+    from lmc_interp.architectures.bridge import Adapter, Bridge  # Slow to import.
+
+    cfg = deepcopy(model.cfg)
+    cfg.architecture = ARCHITECTURE
+    adapter = Adapter(cfg)
+    copy = Transformer(model.config, model.kg, weights=model.copy_weights())
+    adapter.prepare_model(copy)
+    return Bridge(copy, adapter, tokenizer=None)
