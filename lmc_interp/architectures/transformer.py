@@ -136,14 +136,21 @@ class Transformer(LensModel):
         return embedded + self.hook_pos_embed(self.pos_embed(layout.positions))
 
     def run_with_cache(  # type: ignore[override]
-        self, input: QueriesLike, *args: Any, remove_batch_dim: bool = False, **kwargs: Any
-    ) -> tuple[Any, Cache]:
-        """The output and a cache of activations, with TransformerLens's options."""
+        self,
+        input: QueriesLike,
+        *args: Any,
+        remove_batch_dim: bool = False,
+        return_cache_object: bool = True,
+        **kwargs: Any,
+    ) -> tuple[Any, Any]:
+        """The output and a `Cache` of activations, with TransformerLens's options."""
         output, activations = super().run_with_cache(input, *args, **kwargs)
         cache = Cache(activations, self)
         if kwargs.get("start_at_layer") is None:
             cache.input_ids = self.to_tokens(input)
-        return output, cache.remove_batch_dim() if remove_batch_dim else cache  # type: ignore[return-value]
+        if remove_batch_dim:
+            cache.remove_batch_dim()
+        return output, cache if return_cache_object else cache.cache_dict
 
     def check_queries(self, queries: Queries) -> None:
         """Refuse tokens outside the vocabulary and queries longer than the context."""

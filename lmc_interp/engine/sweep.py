@@ -178,7 +178,10 @@ class Measuring:
         taken = []
         for metric, tokens in zip(self.metrics, self.tokens, strict=True):
             function = metric.measure if isinstance(metric, Metric) else metric
-            values = torch.as_tensor(function(result, *(answers[rows] for answers in tokens)))
+            returned = function(result, *(answers[rows] for answers in tokens))
+            if isinstance(returned, Metric):
+                raise TypeError(f"Call the metric to make it: {function.__name__}(...).")
+            values = torch.as_tensor(returned)
             if values.shape != (len(result.queries),):
                 raise ValueError(
                     f"A metric must give one number per query, shape [{len(result.queries)}], "

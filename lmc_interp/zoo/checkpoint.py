@@ -42,7 +42,9 @@ def load(
         folder = snapshot_folder(folder, step)
     manifest = store.read_manifest(folder)
     try:
-        config, history = Config(**manifest["config"]), _history_from(manifest["history"])
+        # Every field by name: a default in place of a lost one would load another model.
+        config = Config(**{name: manifest["config"][name] for name in Config.__dataclass_fields__})
+        history = _history_from(manifest["history"])
         kg = _graph_from(folder, manifest) if "graph" in manifest["files"] else None
         stored = store.read_part(folder, manifest, "weights")
     except (KeyError, TypeError) as error:

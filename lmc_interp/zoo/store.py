@@ -62,8 +62,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{file} was not written by lmc_interp.")
     if manifest.get("version") != VERSION:
         raise ValueError(
-            f"{folder} has checkpoint format {manifest.get('version')}, and this lmc_interp reads "
-            f"format {VERSION}. Upgrade lmc_interp."
+            f"{folder} has checkpoint format {manifest.get('version')!r}, and this lmc_interp "
+            f"reads format {VERSION}. Upgrade lmc_interp."
         )
     files = manifest.get("files")
     if not isinstance(files, dict) or not all(

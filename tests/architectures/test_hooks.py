@@ -47,6 +47,11 @@ def test_a_filter_keeps_only_what_it_names(lmc):
         cache["steps.1.hook_out"]
 
 
+def test_the_cache_can_be_a_plain_dict_without_a_batch_axis(lmc):
+    _, cache = lmc.run_with_cache(QUERY, return_cache_object=False, remove_batch_dim=True)
+    assert (type(cache), cache["hook_embed"].shape) == (dict, (3, 16))
+
+
 def test_pos_slice_cuts_positions_at_every_hook(lmc):
     _, whole = lmc.run_with_cache(QUERY)
     _, last = lmc.run_with_cache(QUERY, pos_slice=-1)

@@ -145,6 +145,35 @@ def test_work_that_cannot_differ_is_done_once(lmc, kg, mlp_tokens):
     assert mlp_tokens == [2] * 11 + [1]
 
 
+def test_a_shared_prefix_is_not_shared_where_the_last_position_differs(lmc):
+    queries, early = ["e0 r3", "e0 r3 r7"], li.ablate(Site("mlp", layer=1, pos=-1))
+    late, metric = li.ablate(Site("mlp", pos=[-1, -2])), li.logit_diff(0, 1)
+    grid = li.sweep(lmc, queries, late, early, over={"layer": [4]}, metric=metric)
+    with li.applied(lmc, early, late.at(layer=4)):
+        logits = last_logits(lmc, queries)
+    close(grid[0].to_numpy(), logits[:, 0] - logits[:, 1])
+
+
+def test_no_query_is_skipped_that_a_fixed_intervention_routes_to_the_expert(lmc, pairs):
+    grid = li.sweep(
+        lmc,
+        pairs.donor,
+        li.suppress(0, step=0),
+        li.patch(Site("router", step=0), torch.tensor([0.0, 0, 0, 9, 9])),
+        over={"expert": [3, 4]},
+        metric=li.logit_diff(0, 1),
+    )
+    for expert in (3, 4):
+        with li.applied(lmc, li.force([3, 4], step=0), li.suppress(expert, step=0)):
+            logits = last_logits(lmc, pairs.donor)
+        close(grid.sel(expert=expert).to_numpy(), logits[:, 0] - logits[:, 1])
+
+
+def test_a_metric_that_was_not_called_says_so(lmc, pairs):
+    with pytest.raises(TypeError, match=r"probability\(\.\.\.\)"):
+        li.sweep(lmc, pairs.donor, li.memory_off(), over={"step": [0]}, metric=li.probability)
+
+
 def test_rates_keep_counts_and_exclusions(lmc, pairs):
     grid = li.sweep(lmc, pairs.recipient, li.memory_off(), over={"step": [0, 2]})
     grid[:] = [[1, 1, 0, np.nan, 1, 0], [np.nan] * 6]

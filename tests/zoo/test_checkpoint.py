@@ -101,7 +101,7 @@ def test_a_truncated_file_is_named(lmc, tmp_path, pattern):
         ({"version": 2}, "format 2.*Upgrade lmc_interp"),
         ({"files": {"weights": "../elsewhere.safetensors"}}, "does not list its tensor files"),
         ({"history": {}}, "is damaged"),
-        ({"config": {"d_model": 32}}, "the config needs"),
+        ({"config": {"d_model": 16}}, "is damaged.*n_heads"),
     ],
 )
 def test_a_newer_or_altered_manifest_is_refused(lmc, tmp_path, change, message):
