@@ -20,16 +20,11 @@ class Optimizers:
     def __init__(self, model: Transformer, recipe: Recipe) -> None:
         self.recipe = recipe
         self.parameters = list(model.parameters())
-        groups: dict[str, list[nn.Parameter]] = {
-            "vector": [],
-            "adam": [],
-            "matrix": [],
-            "stack": [],
-        }
+        groups: dict[str, list[nn.Parameter]] = {"vector": [], "adam": [], "muon": []}
         for name, parameter in model.named_parameters():
             hidden = name.endswith(("qkv.weight", "out.weight", "keys.weight", "values.weight"))
             if recipe.optimizer == "muon" and hidden:
-                groups["matrix" if parameter.ndim == 2 else "stack"].append(parameter)
+                groups["muon"].append(parameter)
             else:
                 groups["vector" if parameter.ndim == 1 else "adam"].append(parameter)
         lr, decay = recipe.lr, recipe.weight_decay
@@ -40,12 +35,8 @@ class Optimizers:
         self.members: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(adam_groups, lr, recipe.betas, weight_decay=decay, fused=True)
         ]
-        if matrices := groups["matrix"]:
-            self.members.append(
-                torch.optim.Muon(matrices, lr, decay, adjust_lr_fn="match_rms_adamw")
-            )
-        if stacks := groups["stack"]:
-            self.members.append(StackedMuon(stacks, lr, decay))
+        if groups["muon"]:
+            self.members.append(StackedMuon(groups["muon"], lr, decay))
 
     def step(self, step: int) -> None:
         """Clip the gradients, update at this step's learning rate, and clear them."""
