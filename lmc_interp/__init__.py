@@ -5,6 +5,8 @@ from lmc_interp.architectures.config import Config, get_config, register
 from lmc_interp.architectures.export import to_bridge
 from lmc_interp.architectures.gpt2 import from_gpt2
 from lmc_interp.architectures.transformer import Transformer, build
+from lmc_interp.backends.choice import queries
+from lmc_interp.backends.looped import looped
 from lmc_interp.data.graph import Fact, KnowledgeGraph
 from lmc_interp.data.queries import Pairs, Queries
 from lmc_interp.data.synthetic import generate_graph
@@ -14,7 +16,9 @@ from lmc_interp.editing.probes import sample_edits
 from lmc_interp.editing.propagation import propagation
 from lmc_interp.editing.rank_one import edit_whitened
 from lmc_interp.editing.report import Report
+from lmc_interp.editing.rome import edit_rome
 from lmc_interp.editing.rows import edit_row
+from lmc_interp.editing.text_probes import TextProbes
 from lmc_interp.engine.applied import applied
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.metrics import (
@@ -47,6 +51,7 @@ from lmc_interp.localization.locate import Location, locate
 from lmc_interp.localization.probes import confident_facts
 from lmc_interp.localization.routing import co_residents, reuse, routing
 from lmc_interp.sites import ALL, Site, per_query
+from lmc_interp.training.grid import train_grid
 from lmc_interp.training.loop import train
 from lmc_interp.training.recipe import Recipe
 from lmc_interp.zoo.checkpoint import load, save
@@ -67,6 +72,7 @@ __all__ = [
     "Report",
     "Result",
     "Site",
+    "TextProbes",
     "Transformer",
     "ablate",
     "accuracy",
@@ -81,6 +87,7 @@ __all__ = [
     "confident_facts",
     "correct",
     "edit_jointly",
+    "edit_rome",
     "edit_row",
     "edit_whitened",
     "expert_knockout",
@@ -97,6 +104,7 @@ __all__ = [
     "locate",
     "logit_diff",
     "logit_lens",
+    "looped",
     "mean",
     "memory_budget",
     "memory_off",
@@ -107,6 +115,7 @@ __all__ = [
     "prediction",
     "probability",
     "propagation",
+    "queries",
     "rates",
     "register",
     "reuse",
@@ -118,4 +127,5 @@ __all__ = [
     "sweep",
     "to_bridge",
     "train",
+    "train_grid",
 ]

@@ -1,49 +1,123 @@
 """The `lmc-interp` command."""
 
 import argparse
+import multiprocessing
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from lmc_interp.data.graph import SPLITS
+import torch
+
 from lmc_interp.engine.rates import Rate
-from lmc_interp.training.loop import train
-from lmc_interp.training.recipe import read_recipe
+from lmc_interp.errors import require_count
+from lmc_interp.training.grid import train_grid
+from lmc_interp.zoo.checkpoint import load
+
+_USERS_ERRORS = (ValueError, OSError, FloatingPointError)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line."""
     options = _parser().parse_args(arguments)
     try:
-        _train(options)
-    except (ValueError, OSError, FloatingPointError) as error:
+        with _workers(options.workers) as executor:
+            options.run(options, executor)
+    except ExceptionGroup as group:
+        causes = [" ".join([str(error), *error.__notes__]) for error in group.exceptions]
+        sys.exit("\n".join([f"lmc-interp: {group.message}.", *causes]))
+    except _USERS_ERRORS as error:
         sys.exit(f"lmc-interp: {error}")
     except KeyboardInterrupt:
-        print("Stopped. The same command resumes from the last checkpoint.", file=sys.stderr)
+        print("Stopped. Training resumes from its last checkpoint.", file=sys.stderr)
         sys.exit(130)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lmc-interp")
     commands = parser.add_subparsers(dest="command", required=True)
-    command = commands.add_parser("train", help="train a model, or resume its training")
-    command.add_argument("recipe", help="a TOML file, or a shipped recipe such as lmc")
-    command.add_argument("--out", type=Path, help="the run's folder (runs/RECIPE/seed-SEED)")
-    command.add_argument("--seed", type=int, help="in place of the recipe's")
-    command.add_argument("--steps", type=int, help="in place of the recipe's")
-    command.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
-    command.add_argument("--compile", action="store_true", help="use torch.compile")
+
+    train = commands.add_parser("train", help="train models, or resume their training")
+    train.set_defaults(run=_train)
+    train.add_argument("recipes", nargs="+", help="TOML files, or shipped recipes such as lmc")
+    train.add_argument("--out", type=Path, default="runs", help="gets RECIPE/seed-SEED (runs)")
+    train.add_argument("--seeds", type=int, nargs="+", help="in place of the recipe's")
+    train.add_argument("--steps", type=int, help="in place of the recipe's")
+    train.add_argument("--graph", help="a file of triples, or a folder of Wang et al.'s")
+    train.add_argument("--text", nargs="+", help="text files, for a language-modelling recipe")
+    train.add_argument("--compile", action="store_true", help="use torch.compile")
+    train.add_argument("--edit-study", action="store_true", help="then edit 200 facts in each")
+    train.add_argument("--workers", type=int, default=1, help="runs side by side (1)")
+
+    reproduce = commands.add_parser("reproduce", help="recompute the paper's tables and figures")
+    reproduce.set_defaults(run=_reproduce)
+    reproduce.add_argument("out", type=Path, help="gets the CSV files and report.html")
+    reproduce.add_argument("--runs", type=Path, help="a folder of RECIPE/seed-SEED (the zoo)")
+    cores = min(torch.get_num_threads(), 8)
+    reproduce.add_argument("--workers", type=int, default=cores, help=f"processes ({cores})")
+
+    for command in (train, reproduce):
+        command.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     return parser
 
 
-def _train(options: argparse.Namespace) -> None:
-    given = {name: getattr(options, name) for name in ("seed", "steps")}
-    recipe = read_recipe(options.recipe, **{k: v for k, v in given.items() if v is not None})
-    out = options.out or Path("runs", Path(options.recipe).stem, f"seed-{recipe.seed}")
-    history = train(recipe, out, device=options.device, compile=options.compile).history
-    last = history.evaluations[-1]
-    for split in SPLITS:
-        total = int(last[f"n_{split}"])
-        print(f"{split:>6}: {Rate(round(last[split] * total), total)}")
-    print(f" onset: {'not reached' if history.onset is None else f'step {history.onset:,}'}")
-    print(f"Saved in {out}")
+@contextmanager
+def _workers(count: int) -> Iterator[Executor | None]:
+    require_count("--workers", count)
+    if count == 1:
+        yield None
+        return
+    threads = max(1, torch.get_num_threads() // count)
+    spawn = multiprocessing.get_context("spawn")  # A fork would share CUDA and OpenMP's threads.
+    with ProcessPoolExecutor(count, spawn, torch.set_num_threads, (threads,)) as executor:
+        yield executor
+
+
+def _train(options: argparse.Namespace, executor: Executor | None) -> None:
+    given: dict[str, Any] = {
+        "steps": options.steps,
+        "graph": options.graph and {"file": options.graph},
+        "text": options.text and {"files": options.text},
+    }
+    folders = train_grid(
+        options.recipes,
+        options.out,
+        seeds=options.seeds,
+        executor=executor,
+        device=options.device,
+        compile=options.compile,
+        **{name: value for name, value in given.items() if value is not None},
+    )
+    for folder in folders if int(os.environ.get("RANK", 0)) == 0 else ():
+        model = load(folder, device=options.device)
+        last, onset = model.history.evaluations[-1], model.history.onset
+        print(f"Saved in {folder}")
+        if model.kg is None:
+            print(f"perplexity: {last['perplexity']:.2f} on {last['n_perplexity']:,} tokens")
+            continue
+        for split in model.kg.splits:
+            total = int(last[f"n_{split}"])
+            print(f"{split:>7}: {Rate(round(last[split] * total) if total else 0, total)}")
+        print(f"  onset: {'not reached' if onset is None else f'step {onset:,}'}")
+        if options.edit_study:
+            from lmc_interp.studies.edits import edit_report  # SciPy is slow to import.
+
+            report = edit_report(model)
+            report.summary.to_csv(folder / "edit-study.csv", index_label="measure")
+            print(report)
+
+
+def _reproduce(options: argparse.Namespace, executor: Executor | None) -> None:
+    from lmc_interp.studies import reproduce  # SciPy is slow to import.
+
+    tables = reproduce(options.out, options.runs, executor=executor, device=options.device)
+    counts = tables["claims"]["verdict"].value_counts()
+    print(", ".join(f"{verdict}: {count}" for verdict, count in counts.items()))
+    print(f"Wrote {options.out / 'report.html'}")
+
+
+if __name__ == "__main__":
+    main()

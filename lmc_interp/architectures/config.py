@@ -22,6 +22,7 @@ class Config:
         d_expert: Hidden units, and so value rows, per expert.
         memory_steps: The steps that end in a memory read; by default all but the last.
         shared_memory: Whether all reads use the same memory.
+        zero_init_memory: Whether the experts' value matrices start at zero.
         bias: Whether attention and MLP projections have biases. Experts always do.
         activation: Exact GELU, or GPT-2's tanh approximation.
         n_ctx: The most tokens in a query.
@@ -39,6 +40,7 @@ class Config:
     d_expert: int = 64
     memory_steps: tuple[int, ...] | None = None
     shared_memory: bool = True
+    zero_init_memory: bool = False
     bias: bool = False
     activation: Literal["gelu", "gelu_new"] = "gelu"
     n_ctx: int = 8
@@ -49,7 +51,7 @@ class Config:
         for name in counts.split():
             require_count(name, getattr(self, name))
         require_count("n_experts", self.n_experts, least=0)
-        for name in ("looped", "shared_memory", "bias"):
+        for name in ("looped", "shared_memory", "zero_init_memory", "bias"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {value!r}.")
         if self.d_vocab is not None:

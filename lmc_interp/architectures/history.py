@@ -33,5 +33,5 @@ class History:
     @property
     def onset(self) -> int | None:
         """The first evaluated step with OOD accuracy above 0.1; None if there is none."""
-        crossed = (row["step"] for row in self.evaluations if row["ood"] > ONSET_ACCURACY)
+        crossed = (row["step"] for row in self.evaluations if row.get("ood", 0) > ONSET_ACCURACY)
         return next(map(int, crossed), None)

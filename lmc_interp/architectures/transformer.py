@@ -86,8 +86,20 @@ class Transformer(LensModel):
         if config.looped:
             depth = f"{config.layers_per_step} layers looped {config.n_steps} times"
         memory = f"{config.n_experts} experts" if config.n_experts else "no memory"
-        size = sum(parameter.numel() for parameter in self.parameters())
+        size = self.n_parameters
         return f"Transformer({depth}, {memory}, d_model {config.d_model}, {size:,} parameters)"
+
+    @property
+    def n_parameters(self) -> int:
+        """The number of parameters, each shared one once."""
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    @property
+    def n_active_parameters(self) -> int:
+        """The same with only top-k experts of each memory, as Table 18 counts them."""
+        config, experts = self.config, (".memory.keys.", ".memory.values.")
+        each = sum(p[0].numel() for n, p in self.named_parameters() if any(e in n for e in experts))
+        return self.n_parameters - each * (config.n_experts - config.top_k)
 
     def forward(
         self,

@@ -38,7 +38,7 @@ def initial_weights(shapes: Mapping[str, torch.Size], config: Config, seed: int)
     generator = torch.Generator().manual_seed(seed)
     weights = {}
     for name, shape in shapes.items():
-        if name.endswith("bias"):
+        if name.endswith("bias") or (config.zero_init_memory and ".memory.values." in name):
             weights[name] = torch.zeros(shape)
         elif len(shape) == 1:
             weights[name] = torch.ones(shape)

@@ -1,1 +1,1 @@
-"""What the engine needs of a model: its sites, its stages, and somewhere to attach."""
+"""What the engine needs of a model: ours, a TransformerBridge, or a looped one through nnsight."""

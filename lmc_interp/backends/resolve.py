@@ -3,56 +3,61 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from jaxtyping import Bool
 from torch import Tensor
 
 from lmc_interp.architectures.config import Config
-from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.backends.place import index_tensor
 from lmc_interp.errors import unknown
 from lmc_interp.sites import AXES, COMPONENTS, PerQuery, Site
 
+if TYPE_CHECKING:
+    from lmc_interp.backends.base import Backend
+
 QueryMask = Bool[Tensor, " query"] | None
 
 
-def hooks_of(model: Transformer, site: Site) -> dict[str, QueryMask]:
+def hooks_of(backend: Backend, site: Site) -> dict[str, QueryMask]:
     """The hook names that a site covers, each with the queries that have it there (None: all)."""
     name = COMPONENTS.get(site.component, site.component)
-    if name in model.hook_dict or name.startswith(("blocks.", "steps.")):
+    if name in backend.hook_names or name.startswith(("blocks.", "steps.")):
         if site.step is not None or site.layer is not None:
             raise ValueError(f"{site.component!r} is one hook point; it takes no step or layer.")
-        return {model.hook_name(name): None}
-    layers = layers_of(model, site)
-    return {model.hook_name(f"blocks.{layer}.{name}"): mask for layer, mask in layers.items()}
+        return {backend.hook_name(name): None}
+    layers = layers_of(backend, site)
+    return {backend.hook_name(f"blocks.{layer}.{name}"): mask for layer, mask in layers.items()}
 
 
-def layers_with(model: Transformer, component: str) -> list[int]:
+def layers_with(backend: Backend, component: str) -> list[int]:
     """The layers at which a component exists."""
     name = COMPONENTS.get(component, component)
-    layers = [n for n in range(model.config.n_layers) if f"blocks.{n}.{name}" in model.hook_dict]
+    layers = [
+        n for n in range(backend.config.n_layers) if f"blocks.{n}.{name}" in backend.hook_names
+    ]
     if layers:
         return layers
-    inner = {hook.split(".", 2)[2] for hook in model.hook_dict if hook.startswith("blocks.")}
+    inner = {hook.split(".", 2)[2] for hook in backend.hook_names if hook.startswith("blocks.")}
     choices = [alias for alias, hook in COMPONENTS.items() if hook in inner]
-    if "memory" in name and not model.config.n_experts:
+    if "memory" in name and not backend.config.n_experts:
         raise ValueError(
             f"This model has no memory, so no {component!r}. It has: {', '.join(choices)}."
         )
     raise unknown("layer component", component, choices)
 
 
-def steps_with(model: Transformer, component: str) -> list[int]:
+def steps_with(backend: Backend, component: str) -> list[int]:
     """The steps at which a component exists."""
-    return sorted({model.config.step_of(layer) for layer in layers_with(model, component)})
+    return sorted({backend.config.step_of(layer) for layer in layers_with(backend, component)})
 
 
-def layers_of(model: Transformer, site: Site) -> dict[int, QueryMask]:
+def layers_of(backend: Backend, site: Site) -> dict[int, QueryMask]:
     """The layers that a site covers, each with the queries that have it there (None: all)."""
-    config, existing = model.config, layers_with(model, site.component)
+    config, existing = backend.config, layers_with(backend, site.component)
     covered: dict[int, QueryMask] = dict.fromkeys(existing)
     if site.step is not None:
-        steps = _chosen(site, "step", config.n_steps, steps_with(model, site.component))
+        steps = _chosen(site, "step", config.n_steps, steps_with(backend, site.component))
         covered = {
             layer: mask
             for step, mask in steps.items()
@@ -86,36 +91,30 @@ def _chosen(site: Site, axis: str, size: int, valid: list[int]) -> dict[int, Que
     return {v: table[:, 0] == v if isinstance(index, PerQuery) else None for v in chosen}
 
 
-def axes_of(model: Transformer, hook: str) -> dict[str, int]:
-    """The axes of a hook point's activation after batch and position. "key" has no fixed size."""
-    config = model.config
-    if ".ln1." in hook and model.cfg.use_split_qkv_input:
-        raise ValueError(f"{hook} fires three times while use_split_qkv_input is on.")
+def axes_by_name(hook: str, sizes: Any) -> dict[str, int]:
+    """The axes that a TransformerLens hook name implies, with the sizes of a config."""
     match hook.rpartition(".hook_")[2]:
-        case "q" | "k" | "v" | "z":
-            return {"head": config.n_heads, "d_head": config.d_head}
+        case "q" | "z":
+            return {"head": sizes.n_heads, "d_head": sizes.d_head}
+        case "k" | "v":
+            heads = getattr(sizes, "n_key_value_heads", None) or sizes.n_heads
+            return {"head": heads, "d_head": sizes.d_head}
         case "result" | "q_input" | "k_input" | "v_input":
-            return {"head": config.n_heads, "d_model": config.d_model}
+            return {"head": sizes.n_heads, "d_model": sizes.d_model}
         case "pattern" | "attn_scores":
-            return {"head": config.n_heads, "key": 0}
-        case "pre" | "post":
-            return {"neuron": config.d_mlp}
+            return {"head": sizes.n_heads, "key": 0}
+        case "pre" | "pre_linear" | "post":
+            return {"neuron": sizes.d_mlp}
         case "scale":
             return {"scale": 1}
-        case "router_logits":
-            return {"expert": config.n_experts}
-        case "expert_ids" | "expert_weights":
-            return {"slot": config.top_k}
-        case "hidden":
-            return {"slot": config.top_k, "neuron": config.d_expert}
         case _:
-            return {"d_model": config.d_model}
+            return {"d_model": sizes.d_model}
 
 
-def feature_sizes(model: Transformer, axes: dict[str, int]) -> dict[str, int]:
+def feature_sizes(config: Config, axes: dict[str, int]) -> dict[str, int]:
     """The feature indices that a site may give at a hook point with these axes."""
     sizes = {axis: size for axis, size in axes.items() if axis in AXES}
-    return sizes | {"expert": model.config.n_experts} if "slot" in axes else sizes
+    return sizes | {"expert": config.n_experts} if "slot" in axes else sizes
 
 
 def with_plain_features(site: Site, sizes: dict[str, int]) -> Site:

@@ -31,7 +31,7 @@ class Rows:
     def of(cls, queries: Queries, index: Int[Tensor, " row"]) -> Rows:
         """These rows of the queries, on the device of `index`."""
         return cls(
-            Queries(queries.tokens.index_select(0, index.cpu()).to(index.device), queries.kg), index
+            queries.like(queries.tokens.index_select(0, index.cpu()).to(index.device)), index
         )
 
     def __len__(self) -> int:

@@ -1,49 +1,68 @@
 """A knowledge graph and its splits."""
 
+from __future__ import annotations
+
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from lmc_interp.data.chains import Splitting, as_tokens, pairs_within, split_facts
+from lmc_interp.data.files import read_triples
 from lmc_interp.data.queries import NO_ANSWER, Pairs, Queries, QueriesLike, as_queries
+from lmc_interp.data.tables import ROLES, numbered, triple_columns
 from lmc_interp.data.vocabulary import Vocabulary
+from lmc_interp.data.wang import read_wang
 from lmc_interp.errors import require_count, unknown
 
+if TYPE_CHECKING:
+    import datasets
+
 CHAIN_SPLITS = ("train", "id", "ood")
-SPLITS = ("atomic", *CHAIN_SPLITS)
 
 
 @dataclass(frozen=True, slots=True)
 class Fact:
-    """One edge of a graph, by name."""
+    """One edge of a graph, by name.
+
+    For a language model the relation is a prompt with "{}" in the head's place.
+    """
 
     head: str
     relation: str
     tail: str
 
     def __str__(self) -> str:
-        return f"{self.head} {self.relation} {self.tail}"
+        return f"{self.query} {self.tail.strip()}"
 
     @property
     def query(self) -> str:
         """The atomic query that the tail answers."""
+        if "{}" in self.relation:
+            return self.relation.replace("{}", self.head)
         return f"{self.head} {self.relation}"
 
 
 class KnowledgeGraph:
-    """Facts, and 2-hop chains of them split for training and testing.
+    """Facts, and chains of them split for training and testing.
 
-    Make one with `generate_graph`, or take a model's own from `model.kg`.
+    Make one with `generate_graph` or a `from_` method, or take a model's own from `model.kg`. A
+    head and relation may have several tails, all of them right; chains use no such fact.
 
     Attributes:
-        triples: Token ids of head, relation and tail, sorted by head and then relation.
+        triples: Token ids of head, relation and tail, sorted.
         is_ood: Which facts appear in training only as atomic facts.
-        chains: The 2-hop queries of "train", "id" (held out) and "ood".
+        is_single: Which facts are the only one of their head and relation.
+        chains: The 2-hop queries of "train", "id" (held out) and "ood", and any longer ones.
     """
 
     def __init__(
@@ -51,13 +70,88 @@ class KnowledgeGraph:
         vocab: Vocabulary,
         triples: Int[Tensor, "fact 3"],
         is_ood: Bool[Tensor, " fact"],
-        chains: Mapping[str, Int[Tensor, "_chain 3"]],
+        chains: Mapping[str, Int[Tensor, "_chain _pos"]],
     ) -> None:
         self.vocab = vocab
-        self._keys, order = (triples[:, 0] * len(vocab) + triples[:, 1]).sort()
-        self.triples = triples[order]
-        self.is_ood = is_ood[order]
-        self.chains = {name: chains[name] for name in CHAIN_SPLITS}
+        by_tail = triples[:, 2].argsort(stable=True)
+        self._keys, order = (triples[:, 0] * len(vocab) + triples[:, 1])[by_tail].sort(stable=True)
+        self.triples, self.is_ood = triples[by_tail[order]], is_ood[by_tail[order]]
+        counts = self._keys.unique_consecutive(return_counts=True)[1]
+        self.is_single = (counts == 1).repeat_interleave(counts)
+        self.has_several_tails = len(counts) < len(triples)
+        self.hops = max(tokens.shape[1] for tokens in chains.values()) - 1
+        names = [split_name(name, n) for n in range(2, self.hops + 1) for name in CHAIN_SPLITS]
+        self.chains = {name: chains[name] for name in names}
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | Path,
+        *,
+        columns: Sequence[str] | None = None,
+        header: bool | None = None,
+        encoding: str | None = None,
+        **splitting: Any,
+    ) -> KnowledgeGraph:
+        """Read triples from TSV, CSV, JSON Lines or Parquet, or one of Wang et al.'s folders.
+
+        Args:
+            path: The file or folder. A folder brings its own splits.
+            columns: The names of the head, relation and tail columns, if they are unusual.
+            header: Whether a text table has one. By default the file must make that plain.
+            encoding: That of a text file which is in neither UTF-8 nor UTF-16.
+            splitting: As for `from_dataframe`.
+        """
+        path = Path(path).expanduser()
+        if not path.is_dir():
+            table = read_triples(path, columns, header, encoding)
+            return cls.from_dataframe(table, columns=ROLES, **splitting)
+        if splitting:
+            raise ValueError(f"{path} has its own splits, so takes no {', '.join(splitting)}.")
+        return cls(*read_wang(path))
+
+    @classmethod
+    def from_triples(
+        cls, triples: Iterable[Fact | Sequence[str]], **splitting: Any
+    ) -> KnowledgeGraph:
+        """A graph of (head, relation, tail) names, split as by `from_dataframe`."""
+        rows = [(t.head, t.relation, t.tail) if isinstance(t, Fact) else t for t in triples]
+        for number, row in enumerate(rows):
+            if isinstance(row, str | Mapping) or len(row) != len(ROLES):
+                raise ValueError(f"Triple {number} is {row!r}, not a head, relation and tail.")
+        return cls.from_dataframe(pd.DataFrame(rows, columns=ROLES, dtype=object), **splitting)
+
+    @classmethod
+    def from_dataset(cls, dataset: datasets.Dataset, **options: Any) -> KnowledgeGraph:
+        """A graph of a `datasets.Dataset`'s rows, with `from_dataframe`'s options."""
+        if isinstance(dataset, Mapping):
+            raise TypeError(f"Choose one of the dataset's splits: {', '.join(dataset)}.")
+        table = dataset.to_pandas()
+        for column, feature in dataset.features.items():
+            if hasattr(feature, "names"):
+                table[column] = pd.Categorical.from_codes(table[column], feature.names)
+        return cls.from_dataframe(table, **options)
+
+    @classmethod
+    def from_dataframe(
+        cls, table: pd.DataFrame, *, columns: Sequence[str] | None = None, **splitting: Any
+    ) -> KnowledgeGraph:
+        """A graph of a table's rows. Their order does not matter, and a repeated one counts once.
+
+        Args:
+            table: Names, which are taken as text.
+            columns: The head, relation and tail columns, if their names are unusual.
+            splitting: `phi`, `ood_fraction`, `min_ood_queries`, `hops` and `seed`, as for
+                `generate_graph`. A graph that cannot supply them gives what it has.
+        """
+        for name in splitting.keys() - Splitting.__dataclass_fields__:
+            raise unknown("graph setting", name, Splitting.__dataclass_fields__)
+        settings = Splitting(**splitting)
+        vocab, triples = numbered(triple_columns(table, columns))
+        is_single = ~pd.DataFrame(triples[:, :2]).duplicated(keep=False).to_numpy()
+        is_ood, chains = split_facts(triples, is_single, settings)
+        tokens = {name: torch.from_numpy(as_tokens(triples, c)) for name, c in chains.items()}
+        return cls(vocab, torch.from_numpy(triples), torch.from_numpy(is_ood), tokens)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -71,8 +165,55 @@ class KnowledgeGraph:
         sizes = ", ".join(f"{len(chains):,} {name}" for name, chains in self.chains.items())
         return (
             f"KnowledgeGraph({self.vocab.n_entities:,} entities, {len(self.vocab.relations):,} "
-            f"relations, {len(self.triples):,} facts; 2-hop queries: {sizes})"
+            f"relations, {len(self.triples):,} facts; chains: {sizes})"
         )
+
+    def _repr_html_(self) -> str:
+        return self.summary.to_frame("knowledge graph").to_html()
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        """The names that `split` takes."""
+        return ("atomic", *self.chains)
+
+    @property
+    def phi(self) -> float:
+        """Training compositions of two hops per single-valued ID fact."""
+        return len(self.chains["train"]) / max(int((self.is_single & ~self.is_ood).sum()), 1)
+
+    @cached_property
+    def summary(self) -> pd.Series:
+        """Its counts, its φ, the φ that all its ID chains would give, and each split's size."""
+        is_id = (self.is_single & ~self.is_ood).numpy()
+        available = pairs_within(self.triples.numpy(), is_id).total / max(int(is_id.sum()), 1)
+        counts = {
+            "entities": self.vocab.n_entities,
+            "relations": len(self.vocab.relations),
+            "facts": len(self.triples),
+            "single-valued facts": int(self.is_single.sum()),
+            "pairs with several tails": len(self._keys[~self.is_single].unique_consecutive()),
+            "OOD facts": int(self.is_ood.sum()),
+            "φ": round(self.phi, 2),
+            "φ available": round(available, 2),
+        }
+        sizes = {f"{name} queries": len(tokens) for name, tokens in self.chains.items()}
+        return pd.Series(counts | sizes, dtype=object)
+
+    def to_datasets(self) -> datasets.DatasetDict:
+        """Every split as a dataset with the columns "head", "relations" and "answer"."""
+        import datasets  # Slow to import.
+
+        names, text = np.array(self.vocab.names, dtype=object), datasets.Value("string")
+        features = datasets.Features(head=text, relations=datasets.List(text), answer=text)
+        exported = datasets.DatasetDict()
+        for name in self.splits:
+            queries = self.split(name)
+            tokens = names[queries.tokens.numpy()]
+            answers = self.triples[:, 2] if name == "atomic" else queries.answers
+            columns = [tokens[:, 0], tokens[:, 1:], names[answers.numpy()]]
+            table = {key: values.tolist() for key, values in zip(features, columns, strict=True)}
+            exported[name] = datasets.Dataset.from_dict(table, features)
+        return exported
 
     @cached_property
     def fingerprint(self) -> str:
@@ -93,9 +234,9 @@ class KnowledgeGraph:
         return Fact(*self.vocab.decode(self.triples[row].tolist()))
 
     def split(self, name: str) -> Queries:
-        """The queries of "atomic", or the 2-hop queries of "train", "id" or "ood"."""
-        if name not in SPLITS:
-            raise unknown("split", name, SPLITS)
+        """One query per fact for "atomic"; else the chains of "train", "id", "ood", "ood-3"..."""
+        if name not in self.splits:
+            raise unknown("split", name, self.splits)
         tokens = self.triples[:, :2] if name == "atomic" else self.chains[name]
         return Queries(tokens.clone(), self)
 
@@ -104,48 +245,68 @@ class KnowledgeGraph:
         return as_queries(source, self)
 
     def find(self, heads: Int[Tensor, "*b"], relations: Int[Tensor, "*b"]) -> Int[Tensor, "*b"]:
-        """The row in `triples` of each head and relation, or -1 where there is no such fact."""
+        """The first row in `triples` of each head and relation, or -1 where there is none."""
         return _position_in(self._keys, heads * len(self.vocab) + relations)
 
+    def find_single(
+        self, heads: Int[Tensor, "*b"], relations: Int[Tensor, "*b"]
+    ) -> Int[Tensor, "*b"]:
+        """`find`, with -1 also where there are several tails."""
+        rows = self.find(heads, relations)
+        return rows.where(self.is_single[rows], -1)
+
     def follow(self, heads: Int[Tensor, "*b"], relations: Int[Tensor, "*b"]) -> Int[Tensor, "*b"]:
-        """The tail of each head and relation, or -1 where there is no such fact."""
+        """The first tail of each head and relation, or -1 where there is none."""
         rows = self.find(heads, relations)
         return self.triples[rows, 2].where(rows >= 0, NO_ANSWER)
 
-    def split_of(self, chains: Int[Tensor, "chain 3"]) -> Int[Tensor, " chain"]:
-        """Each 2-hop query's index in `CHAIN_SPLITS`, or -1 if it is in no split."""
-        keys, splits = self._chain_index
-        rows = _position_in(keys, self._chain_keys(chains))
-        return splits[rows].where(rows >= 0, -1)
+    def find_fact(self, first_rows: Int[Tensor, "*b"], tails: Int[Tensor, "*b"]) -> Tensor:
+        """The row with the head and relation of each of `find`'s rows and this tail, or -1."""
+        return _position_in(self._fact_keys, first_rows * len(self.vocab) + tails)
 
     @cached_property
-    def _chain_index(self) -> tuple[Int[Tensor, " chain"], Int[Tensor, " chain"]]:
-        sizes = torch.tensor([len(chains) for chains in self.chains.values()])
-        keys, order = self._chain_keys(torch.cat(list(self.chains.values()))).sort()
-        return keys, torch.repeat_interleave(sizes)[order]
+    def first_rows(self) -> Int[Tensor, " fact"]:
+        """For each fact, the first row with its head and relation."""
+        return torch.searchsorted(self._keys, self._keys)
 
-    def _chain_keys(self, chains: Int[Tensor, "chain 3"]) -> Int[Tensor, " chain"]:
-        return self.find(chains[:, 0], chains[:, 1]) * len(self.vocab) + chains[:, 2]
+    @cached_property
+    def _fact_keys(self) -> Int[Tensor, " fact"]:
+        return self.first_rows * len(self.vocab) + self.triples[:, 2]
+
+    def split_of(self, chains: Int[Tensor, "chain pos"]) -> Int[Tensor, " chain"]:
+        """Each chain's index in `CHAIN_SPLITS`, or -1 if it mixes ID and OOD facts.
+
+        A chain of ID facts that was not trained on counts as held out, drawn for "id" or not.
+        """
+        is_ood = self.is_ood[Queries(chains, self).facts_used]
+        trained = self._trained.get(chains.shape[1], chains.new_empty(0))
+        held_out = _position_in(trained, self._chain_keys(chains)) < 0
+        return torch.where(is_ood.all(dim=1), 2, held_out.long().where(~is_ood.any(dim=1), -1))
+
+    @cached_property
+    def _trained(self) -> dict[int, Int[Tensor, " chain"]]:
+        trained = [tokens for name, tokens in self.chains.items() if name.startswith("train")]
+        return {tokens.shape[1]: self._chain_keys(tokens).sort().values for tokens in trained}
+
+    def _chain_keys(self, chains: Int[Tensor, "chain pos"]) -> Int[Tensor, " chain"]:
+        keys = self.find(chains[:, 0], chains[:, 1])
+        for relations in chains.T[2:]:
+            keys = keys * len(self.vocab.relations) + relations
+        return keys
 
     def rows_of(self, facts: Fact | Iterable[Fact]) -> Int[Tensor, " fact"]:
         """The row in `triples` of each fact. A fact that the graph lacks is an error."""
-        listed = [facts] if isinstance(facts, Fact | str) else list(facts)
-        if not listed:
-            raise ValueError("There are no facts; give at least one.")
-        triples = []
-        for fact in listed:
-            if not isinstance(fact, Fact):
-                raise TypeError(f"Expected a Fact, such as `kg.facts[0]`, not {fact!r}.")
-            triples.append(self.vocab.encode((fact.head, fact.relation, fact.tail)))
+        listed = listed_facts(facts)
+        triples = [self.vocab.encode_fact(f.head, f.relation, f.tail) for f in listed]
         heads, relations, tails = torch.tensor(triples).T
-        known_tails = self.follow(heads, relations)
-        for row in (known_tails != tails).nonzero()[:1, 0].tolist():
-            known = int(known_tails[row])
+        rows = self.find_fact(self.find(heads, relations), tails)
+        for row in (rows < 0).nonzero()[:1, 0].tolist():
+            known = int(self.follow(heads, relations)[row])
             instead = "no answer" if known < 0 else f"the answer {self.vocab.names[known]!r}"
             raise ValueError(
                 f"'{listed[row]}' is not a fact of this graph: {listed[row].query!r} has {instead}."
             )
-        return self.find(heads, relations)
+        return rows
 
     def bridge_pairs(self, n: int, *, split: str = "id", seed: int = 0) -> Pairs:
         """Random pairs of 2-hop queries with one second relation but other bridges and answers.
@@ -172,6 +333,35 @@ class KnowledgeGraph:
         raise ValueError(f"Split {split!r} has only {len(pairs)} bridge pairs, not {n}.")
 
 
+def split_name(split: str, hops: int) -> str:
+    """The name of "train", "id" or "ood" for chains of so many hops."""
+    return split if hops == 2 else f"{split}-{hops}"
+
+
+def listed_facts(facts: Fact | Iterable[Fact]) -> tuple[Fact, ...]:
+    """One fact or many, checked to be facts."""
+    listed = (facts,) if isinstance(facts, Fact | str) else tuple(facts)
+    if not listed:
+        raise ValueError("There are no facts; give at least one.")
+    for fact in listed:
+        if not isinstance(fact, Fact):
+            raise TypeError(f"Expected a Fact, such as `kg.facts[0]`, not {fact!r}.")
+    return listed
+
+
+def matching(
+    keys: Int[Tensor, " key"], values: Int[Tensor, " value"]
+) -> tuple[Int[Tensor, " match"], Int[Tensor, " match"]]:
+    """The indices of every key and value that are equal, in the order of the keys."""
+    ordered, order = values.sort(stable=True)
+    starts = torch.searchsorted(ordered, keys)
+    counts = torch.searchsorted(ordered, keys, right=True) - starts
+    key = torch.repeat_interleave(counts)
+    return key, order[torch.arange(len(key)) + (starts - counts.cumsum(0) + counts)[key]]
+
+
 def _position_in(ordered: Int[Tensor, " n"], keys: Int[Tensor, "*b"]) -> Int[Tensor, "*b"]:
+    if not len(ordered):
+        return torch.full_like(keys, -1)
     rows = torch.searchsorted(ordered, keys.contiguous()).clamp(max=len(ordered) - 1)
     return rows.where(ordered[rows] == keys, -1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from lmc_interp.data.graph import KnowledgeGraph
 
 NO_ANSWER = -1
+# Many tokenizers pad with a token that prompts hold too.
+TEXT_PAD = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,37 +25,50 @@ class Queries:
     Attributes:
         tokens: Padded on the left, so that column -1 is every query's answer position.
         kg: The graph that the tokens belong to; None for a model without one.
+        tokenizer: The tokenizer that they belong to, if they are text.
     """
 
     tokens: Int[Tensor, "query pos"]
     kg: KnowledgeGraph | None = None
+    tokenizer: Any = None
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __getitem__(self, rows: Any) -> Queries:
         rows = rows.to(self.tokens.device) if isinstance(rows, Tensor) else rows
-        return Queries(torch.atleast_2d(self.tokens[rows]), self.kg)
+        return self.like(torch.atleast_2d(self.tokens[rows]))
 
     def __iter__(self) -> Iterator[Queries]:
         return (self[row] for row in range(len(self)))
 
     def __add__(self, other: Queries) -> Queries:
-        if self.kg != other.kg:
+        if self.kg != other.kg or self.tokenizer is not other.tokenizer:
             raise ValueError("These queries belong to different graphs and cannot be joined.")
         width = max(self.tokens.shape[1], other.tokens.shape[1])
-        return Queries(torch.cat([self._widened(width), other._widened(width)]), self.kg)
+        return self.like(torch.cat([self._widened(width), other._widened(width)]))
 
     def __repr__(self) -> str:
         shown = ", ".join(map(repr, self[:3].text))
         return f"Queries({len(self):,}: {shown}{', ...' if len(self) > 3 else ''})"
 
+    def like(self, tokens: Int[Tensor, "query pos"]) -> Queries:
+        """Other tokens of the same vocabulary."""
+        return replace(self, tokens=tokens)
+
+    @property
+    def pad(self) -> int | None:
+        """The id of padding. Bare token ids have none."""
+        if self.kg is not None:
+            return self.kg.vocab.pad
+        return None if self.tokenizer is None else TEXT_PAD
+
     @property
     def is_token(self) -> Bool[Tensor, "query pos"]:
         """False at padding."""
-        if self.kg is None:
+        if self.pad is None:
             return torch.ones_like(self.tokens, dtype=torch.bool)
-        return self.tokens != self.kg.vocab.pad
+        return self.tokens != self.pad
 
     @property
     def lengths(self) -> Int[Tensor, " query"]:
@@ -62,7 +77,10 @@ class Queries:
 
     @property
     def answers(self) -> Int[Tensor, " query"]:
-        """The entity that the graph gives for each query, or -1 where it has no such path."""
+        """The entity that the graph gives for each query, or -1 where it has no such path.
+
+        Of a fact's several tails this is the first. A chain through such a fact has no answer.
+        """
         if self.kg is None or self.tokens.shape[1] < 2:
             return torch.full((len(self),), NO_ANSWER)
         last = self.facts_used[:, -1]
@@ -74,9 +92,10 @@ class Queries:
         if self.kg is None:
             raise ValueError("Queries without a graph use no facts.")
         rows = torch.empty_like(self.tokens[:, 1:])
-        reached = self.tokens[:, 0]
+        reached, is_atomic = self.tokens[:, 0], self.lengths == 2
         for hop, column in enumerate(self.tokens.T[1:]):
-            rows[:, hop] = found = self.kg.find(reached, column)
+            found = self.kg.find(reached, column)
+            rows[:, hop] = found = found.where(is_atomic | self.kg.is_single[found], -1)
             tails = self.kg.triples[found, 2].where(found >= 0, NO_ANSWER)
             reached = torch.where(reached == self.kg.vocab.pad, column, tails)
         return rows
@@ -84,14 +103,17 @@ class Queries:
     @property
     def bridges(self) -> Int[Tensor, " query"]:
         """The entity that each 2-hop query passes through."""
-        bridges = Queries(self.tokens[:, :-1], self.kg).answers
+        bridges = self.like(self.tokens[:, :-1]).answers
         for row in ((self.lengths != 3) | (bridges < 0)).nonzero()[:1, 0].tolist():
             raise ValueError(f"{self[row].text[0]!r} is not a 2-hop query of the graph.")
         return bridges
 
     @property
     def text(self) -> list[str]:
-        """Each query as space-separated names."""
+        """Each query as space-separated names, or as its text."""
+        if self.tokenizer is not None:
+            rows = [[t for t in row if t != TEXT_PAD] for row in self.tokens.tolist()]
+            return self.tokenizer.batch_decode(rows)
         if self.kg is None:
             return [" ".join(map(str, row)) for row in self.tokens.tolist()]
         names, pad = self.kg.vocab.names, self.kg.vocab.pad
@@ -101,19 +123,21 @@ class Queries:
         missing = width - self.tokens.shape[1]
         if missing == 0:
             return self.tokens
-        if self.kg is None:
+        if self.pad is None:
             raise ValueError("Queries without a graph have no padding, so need equal lengths.")
-        return torch.nn.functional.pad(self.tokens, (missing, 0), value=self.kg.vocab.pad)
+        return torch.nn.functional.pad(self.tokens, (missing, 0), value=self.pad)
 
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
-    """Recipient and donor queries, matched row by row."""
+    """Recipient and donor queries, matched row by row. `queries` makes them of prompts."""
 
     recipient: Queries
     donor: Queries
 
     def __post_init__(self) -> None:
+        if not isinstance(self.recipient, Queries) or not isinstance(self.donor, Queries):
+            raise TypeError("Both sides must be Queries, such as `li.queries(model, prompts)`.")
         if len(self.recipient) != len(self.donor):
             raise ValueError(
                 f"There are {len(self.recipient)} recipients but {len(self.donor)} donors; "
@@ -137,6 +161,8 @@ def token_tensor(source: QueriesLike, kg: KnowledgeGraph | None) -> Int[Tensor, 
             raise ValueError(
                 "These queries were made for another graph. Take them from `model.kg`."
             )
+        if source.tokenizer is not None:
+            raise ValueError("These queries were made with another model's tokenizer.")
         return source.tokens
     if isinstance(source, Tensor):
         if source.is_floating_point() or source.dtype == torch.bool or source.ndim not in (1, 2):
@@ -162,7 +188,11 @@ def token_tensor(source: QueriesLike, kg: KnowledgeGraph | None) -> Int[Tensor, 
 
 def as_queries(source: QueriesLike, kg: KnowledgeGraph | None) -> Queries:
     """Anything that stands for queries, on the CPU and with the least padding, all on the left."""
-    queries = Queries(token_tensor(source, kg).cpu(), kg)
+    return padded_on_the_left(Queries(token_tensor(source, kg).cpu(), kg))
+
+
+def padded_on_the_left(queries: Queries) -> Queries:
+    """The queries with the least padding, all on the left. An empty one is an error."""
     if len(queries) == 0:
         raise ValueError("There are no queries to run.")
     is_token = queries.is_token
@@ -172,4 +202,4 @@ def as_queries(source: QueriesLike, kg: KnowledgeGraph | None) -> Queries:
     if is_token.all():
         return queries
     padding_first = is_token.byte().argsort(dim=1, stable=True)
-    return Queries(queries.tokens.gather(1, padding_first)[:, -int(lengths.max()) :], kg)
+    return queries.like(queries.tokens.gather(1, padding_first)[:, -int(lengths.max()) :])

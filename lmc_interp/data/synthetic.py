@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from lmc_interp.data.chains import Splitting, as_tokens, longer_chains
 from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.vocabulary import Vocabulary
 from lmc_interp.errors import require_count
@@ -18,6 +19,7 @@ def generate_graph(
     phi: float = 12.6,
     ood_fraction: float = 0.05,
     min_ood_queries: int = 200,
+    hops: int = 2,
     seed: int = 0,
 ) -> KnowledgeGraph:
     """A random graph with its splits. The paper's is `generate_graph(2000, 200, 20)`.
@@ -31,17 +33,17 @@ def generate_graph(
         ood_fraction: The share of facts that are out of distribution: trained on only as atomic
             facts. Compositions of two of them make "ood".
         min_ood_queries: The share is raised until "ood" has this many queries.
+        hops: With 3 there are also the splits "train-3", "id-3" and "ood-3", and so on.
         seed: Decides the facts and the splits.
     """
     for name, count in {"entities": entities, "relations": relations, "degree": degree}.items():
         require_count(name, count)
-    require_count("min_ood_queries", min_ood_queries)
-    require_count("seed", seed, least=0)
+    Splitting(
+        phi=phi, ood_fraction=ood_fraction, min_ood_queries=min_ood_queries, hops=hops, seed=seed
+    )
     n_facts = entities * degree
     if degree > relations:
         raise ValueError(f"degree ({degree}) cannot exceed the number of relations ({relations}).")
-    if not 0 <= ood_fraction < 1 or not phi > 0:
-        raise ValueError(f"Need 0 <= ood_fraction < 1 and phi > 0, not {ood_fraction} and {phi}.")
     if not min_ood_queries < n_facts * degree <= MOST_CHAINS:
         raise ValueError(
             f"This graph has {n_facts * degree:,} 2-hop chains (entities x degree x degree). It "
@@ -76,10 +78,12 @@ def generate_graph(
         "id": np.sort(id_chains[n_train:]),
         "ood": np.flatnonzero(is_ood[first] & is_ood[second]),
     }
-    chains = torch.from_numpy(np.stack([heads[first], labels[first], labels[second]], axis=1))
+    triples = np.stack([heads, labels, tails], axis=1)
+    chains = {name: np.column_stack([first[rows], second[rows]]) for name, rows in members.items()}
+    chains |= longer_chains(triples, ~is_ood, is_ood, chains, hops, rng)
     return KnowledgeGraph(
         Vocabulary((f"e{i}" for i in range(entities)), (f"r{i}" for i in range(relations))),
-        torch.from_numpy(np.stack([heads, labels, tails], axis=1)),
+        torch.from_numpy(triples),
         torch.from_numpy(is_ood),
-        {name: chains[rows] for name, rows in members.items()},
+        {name: torch.from_numpy(as_tokens(triples, rows)) for name, rows in chains.items()},
     )

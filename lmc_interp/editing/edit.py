@@ -11,8 +11,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.architectures.weights import Weights
+from lmc_interp.backends.base import Backend
 from lmc_interp.data.graph import Fact
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.rates import Rate
@@ -83,10 +83,10 @@ class Edit(WeightDelta):
             return {}
         return retargets(self.facts, self.to)
 
-    def bake(self, model: Transformer, weights: Weights) -> Weights:
+    def bake(self, backend: Backend, weights: Weights) -> Weights:
         if not self.strengths.any():
             raise ValueError(f"{self!r} reached direct success at no strength: nothing to bake.")
-        return super().bake(model, weights)
+        return super().bake(backend, weights)
 
     def part(self, indices: Sequence[int]) -> Edit:
         """The terms of some of the facts."""

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.backends.base import Model
 from lmc_interp.data.graph import Fact, KnowledgeGraph
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.editing.edit import Edit, retargets
@@ -20,7 +20,7 @@ from lmc_interp.engine.metrics import Metric, flips_to, probability
 from lmc_interp.engine.sweep import score_own
 from lmc_interp.errors import require_count
 from lmc_interp.interventions.deltas import Terms
-from lmc_interp.localization.locate import Keys, read_keys
+from lmc_interp.localization.locate import Keys
 from lmc_interp.sites import Site
 
 WANTED_PROBABILITY = 0.9
@@ -32,7 +32,7 @@ MOST_COMPOSITIONS = 8000
 
 
 def edit_jointly(
-    model: Transformer,
+    model: Model,
     facts: Iterable[Fact],
     to: str | Iterable[str],
     *,
@@ -62,15 +62,17 @@ def edit_jointly(
     require_count("refine", refine, least=0)
     asked = Request.of(model, facts, to)
     merged_edits(
-        model, (retargets([f], [tail]) for f, tail in zip(asked.facts, asked.to, strict=True))
+        asked.backend,
+        (retargets([f], [tail]) for f, tail in zip(asked.facts, asked.to, strict=True)),
     )
     distinct = dict(zip(asked.facts, asked.to, strict=True))
     request = Request.of(model, distinct, distinct.values())
-    keys = read_keys(model, request.queries, key_at)
+    keys = request.keys(key_at)
     if len(keys.layers.unique()) > 1:
         common = Site(keys.component, layer=int(keys.layers.median()), pos=keys.pos)
-        keys = read_keys(model, request.queries, common)
-    preserved = _trained_on(model.graph) if preserve is None else model.graph.queries(preserve)
+        keys = request.keys(common)
+    kg = request.backend.graph
+    preserved = _trained_on(kg) if preserve is None else kg.queries(preserve)
     write_keys = _dual_keys(keys, whitened(model, keys, preserved)).to(keys.hidden)
     unit = Terms(keys.component, keys.layers, keys.experts, write_keys, request.directions)
 

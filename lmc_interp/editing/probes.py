@@ -1,4 +1,4 @@
-"""The 2-hop queries that an edit should change, found from the graph alone."""
+"""The chains that an edit should change, found from the graph alone."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,18 +7,19 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from lmc_interp.data.graph import CHAIN_SPLITS, Fact, KnowledgeGraph
+from lmc_interp.data.chains import MOST_HOPS
+from lmc_interp.data.graph import CHAIN_SPLITS, Fact, KnowledgeGraph, matching
 from lmc_interp.errors import require_count, unknown
 
 ID_SPLITS = ("train", "id")
-# A "mixed" query has one ID and one OOD fact, and so is in none of the graph's splits.
+# A "mixed" query has both ID and OOD facts, and so is in none of the graph's splits.
 PROBE_SPLITS = (*CHAIN_SPLITS, "mixed")
 TAILS_TRIED = 16
 
 
 @dataclass(frozen=True, eq=False)
 class Probes:
-    """Every 2-hop query that has an edited fact as one of its hops.
+    """Every chain of some length that has an edited fact as one of its hops.
 
     Attributes:
         edits: Which of the edited facts each query uses.
@@ -28,7 +29,7 @@ class Probes:
     """
 
     edits: Int[Tensor, " probe"]
-    tokens: Int[Tensor, "probe 3"]
+    tokens: Int[Tensor, "probe pos"]
     splits: Int[Tensor, " probe"]
     expected: Int[Tensor, " probe"]
     gates: dict[str, Bool[Tensor, " probe"]]
@@ -39,6 +40,7 @@ def find_probes(
     rows: Int[Tensor, " edit"],
     targets: Int[Tensor, " edit"],
     hop: int = 1,
+    hops: int = 2,
     tails: Int[Tensor, " fact"] | None = None,
 ) -> Probes:
     """The probes of facts that get new tails.
@@ -48,48 +50,42 @@ def find_probes(
         rows: The edited facts' rows in `kg.triples`.
         targets: Their new tails.
         hop: Which hop of the probes the edited fact is.
+        hops: How many hops they have.
         tails: Every fact's tail, if other edits are in force as well.
     """
-    if hop not in (1, 2):
-        raise unknown("hop", hop, (1, 2))
+    if hops not in range(2, MOST_HOPS + 1):
+        raise unknown("number of hops", hops, range(2, MOST_HOPS + 1))
+    if hop not in range(1, hops + 1):
+        raise unknown("hop", hop, range(1, hops + 1))
     heads, relations, old_tails = kg.triples.T
-    if hop == 1:
-        edits, second = matching(old_tails[rows], heads)
-        first = rows[edits]
-    else:
-        edits, first = matching(heads[rows], old_tails)
-        second = rows[edits]
+    single = kg.is_single.nonzero()[:, 0]
+    edits, chains = torch.arange(len(rows)), rows[:, None]
+    for _ in range(hop - 1):
+        kept, earlier = matching(heads[chains[:, 0]], old_tails[single])
+        edits, chains = edits[kept], torch.column_stack([single[earlier], chains[kept]])
+    for _ in range(hops - hop):
+        kept, later = matching(old_tails[chains[:, -1]], heads[single])
+        edits, chains = edits[kept], torch.column_stack([chains[kept], single[later]])
 
-    def new_tail(facts: Tensor) -> Tensor:
-        others = (old_tails if tails is None else tails)[facts]
-        return targets[edits].where(facts == rows[edits], others)
-
-    new_second = kg.find(new_tail(first), relations[second])
-    expected = new_tail(new_second).where(new_second >= 0, -1)
-    tokens = torch.column_stack([heads[first], relations[first], relations[second]])
+    path, reached = [], heads[chains[:, 0]]
+    for relation in relations[chains].T:
+        path.append(kg.find_single(reached, relation))
+        others = (old_tails if tails is None else tails)[path[-1]]
+        reached = targets[edits].where(path[-1] == rows[edits], others).where(path[-1] >= 0, -1)
+    new_chains = torch.column_stack(path)
+    tokens = torch.column_stack([heads[chains[:, 0]], relations[chains]])
     splits = kg.split_of(tokens) % len(PROBE_SPLITS)
     # An ID fact is probed among ID facts alone, as in the paper.
     is_id = ~kg.is_ood[rows[edits]]
     gates = {
-        "no new second hop": new_second < 0,
-        "same answer": expected == old_tails[second],
+        "no new path": reached < 0,
+        "same answer": reached == old_tails[chains[:, -1]],
         "other hop is OOD": is_id & (splits == PROBE_SPLITS.index("mixed")),
-        "new second hop is OOD": is_id & kg.is_ood[new_second],
+        "new hop is OOD": is_id & kg.is_ood[new_chains].any(dim=1),
     }
-    if hop == 2:
-        gates["first hop is edited too"] = new_tail(first) != old_tails[first]
-    return Probes(edits, tokens, splits, expected, gates)
-
-
-def matching(
-    keys: Int[Tensor, " key"], values: Int[Tensor, " value"]
-) -> tuple[Int[Tensor, " match"], Int[Tensor, " match"]]:
-    """The indices of every key and value that are equal, in the order of the keys."""
-    ordered, order = values.sort(stable=True)
-    starts = torch.searchsorted(ordered, keys)
-    counts = torch.searchsorted(ordered, keys, right=True) - starts
-    key = torch.repeat_interleave(counts)
-    return key, order[torch.arange(len(key)) + (starts - counts.cumsum(0) + counts)[key]]
+    if hop > 1:
+        gates["earlier hop is edited too"] = (new_chains != chains)[:, :hop].any(dim=1)
+    return Probes(edits, tokens, splits, reached, gates)
 
 
 def sample_edits(
@@ -100,7 +96,7 @@ def sample_edits(
     split: str | None = None,
     seed: int = 0,
 ) -> tuple[list[Fact], list[str]]:
-    """Random facts, each with a random new tail that leaves it a first-hop probe (C.3's gate 1).
+    """Random single-valued facts, each with a new tail that leaves it a probe (C.3's gate 1).
 
     No model is consulted, so all models of a graph can be given the same edits.
 
@@ -120,6 +116,7 @@ def sample_edits(
     rows: list[int] = []
     tails: list[int] = []
     candidates = torch.arange(len(kg.triples)) if among is None else kg.rows_of(among).unique()
+    candidates = candidates[kg.is_single[candidates]]
     for batch in candidates[torch.randperm(len(candidates), generator=generator)].split(256):
         tried = torch.randint(kg.vocab.n_entities, (len(batch), TAILS_TRIED), generator=generator)
         probes = find_probes(kg, batch.repeat_interleave(TAILS_TRIED), tried.flatten())

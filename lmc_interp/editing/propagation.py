@@ -1,20 +1,21 @@
-"""Whether an edit carries through 2-hop queries, and what else it moves (Appendix C.3)."""
+"""Whether an edit carries through compositions, and what else it moves (Appendix C.3)."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import reduce
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.backends.base import Model
+from lmc_interp.backends.choice import backend_of
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.report import Report
 from lmc_interp.editing.request import Request
+from lmc_interp.editing.text_probes import TextProbes, text_report
 from lmc_interp.editing.trials import (
     WHOLE_EDIT,
     Trials,
@@ -28,11 +29,13 @@ from lmc_interp.engine.sweep import score_own
 
 
 def propagation(
-    model: Transformer,
+    model: Model,
     edit: Edit | Edits,
     *,
     hop: int = 1,
-    shared_with: Iterable[Transformer] = (),
+    hops: int = 2,
+    probes: TextProbes | Sequence[TextProbes] | None = None,
+    shared_with: Iterable[Model] = (),
     only_correct: bool = True,
     unrelated: int | QueriesLike = 50,
     co_resident: bool = True,
@@ -46,8 +49,10 @@ def propagation(
 
     Args:
         model: The model that the edit was made for, not a copy with it baked in.
-        edit: From `edit_row`, `edit_whitened` or `edit_jointly`.
-        hop: 1 or 2: which hop of the probes the edited fact is.
+        edit: From `edit_row`, `edit_whitened`, `edit_rome` or `edit_jointly`.
+        hop: Which hop of the probes the edited fact is, counted from 1.
+        hops: How many hops the probes have.
+        probes: For a language model, the prompts to ask about the edit, or about each.
         shared_with: Models that must also have been right before, for a probe set shared by all.
         only_correct: If False, facts and probes count even if they were answered wrongly before.
         unrelated: How many atomic and how many held-out 2-hop queries to draw, the same for every
@@ -62,10 +67,16 @@ def propagation(
         )
     stacked = edit.stacked if isinstance(edit, Edits) else edit
     joint = isinstance(edit, Edit) and len(edit.facts) > 1
-    stacked.origin.check(model)
-    request, kg = Request.of(model, stacked.facts, stacked.to), model.graph
+    stacked.origin.check(backend_of(model))
+    request = Request.of(model, stacked.facts, stacked.to)
+    if (kg := request.backend.kg) is None:
+        if (hop, hops) != (1, 2) or list(shared_with):
+            raise ValueError("hop, hops and shared_with need a graph. Give `probes` instead.")
+        return text_report(request, stacked, probes, unrelated, only_correct)
+    if probes is not None:
+        raise ValueError("`probes` are for language models; a graph gives its own.")
     others = [other for other in shared_with if other is not model]
-    if any(other.kg != kg for other in others):
+    if any(backend_of(other).kg != kg for other in others):
         raise ValueError("Models can share a probe set only if they have the same graph.")
 
     direct = Trials(
@@ -75,7 +86,7 @@ def propagation(
     direct_answers = _answers_after(model, stacked, joint, direct, everyone)
     took = direct_answers == request.targets
 
-    by_kind = {"direct": direct, "probe": probe_trials(request, hop, in_force=took & joint)}
+    by_kind = {"direct": direct, "probe": probe_trials(request, hop, hops, in_force=took & joint)}
     by_kind |= unrelated_trials(kg, request.rows, joint, unrelated, seed)
     if co_resident and stacked.terms.component == "memory":
         by_kind["co-resident"] = co_resident_trials(model, request.rows, stacked.terms, joint)
@@ -94,11 +105,15 @@ def propagation(
     )
     after = _answers_after(model, stacked, joint, trials, trials.passing & ~is_direct)
     after[is_direct] = direct_answers
+    if kg.has_several_tails:  # From one right tail to another, nothing has moved.
+        rows = trials.queries.facts_used[:, -1]
+        both_right = (kg.find_fact(rows, before) >= 0) & (kg.find_fact(rows, after) >= 0)
+        after = before.where(both_right, after)
     return Report.of(stacked.facts, trials, before, after)
 
 
 def _gated_on_being_right(
-    trials: Trials, before: Int[Tensor, " trial"], others: list[Transformer]
+    trials: Trials, before: Int[Tensor, " trial"], others: list[Model]
 ) -> Trials:
     scored = (trials.are("direct") | trials.are("probe")) & trials.passing
     truth, wrong_elsewhere = trials.queries.answers, torch.zeros_like(scored)
@@ -113,7 +128,7 @@ def _gated_on_being_right(
 
 
 def _answers_after(
-    model: Transformer, edit: Edit, joint: bool, trials: Trials, wanted: Bool[Tensor, " trial"]
+    model: Model, edit: Edit, joint: bool, trials: Trials, wanted: Bool[Tensor, " trial"]
 ) -> Int[Tensor, " trial"]:
     """The answers under the joint edit or under each trial's own, or -1 where not wanted."""
     answers = torch.full_like(trials.edits, -1)
@@ -125,11 +140,15 @@ def _answers_after(
 
 
 def _answers_before(
-    model: Transformer, queries: Queries, wanted: Bool[Tensor, " trial"]
+    model: Model, queries: Queries, wanted: Bool[Tensor, " trial"]
 ) -> Int[Tensor, " trial"]:
     """The unedited model's answers, or -1 where not wanted. Each distinct query runs once."""
-    tokens, size = queries.tokens[wanted], len(model.graph.vocab)
-    keys = reduce(lambda key, column: key * size + column, tokens.T)
+    tokens, size = queries.tokens[wanted], len(backend_of(model).graph.vocab)
+    keys = torch.zeros_like(tokens[:, 0])
+    for number, column in enumerate(tokens.T, start=1):
+        if size**number >= 2**63:
+            keys = keys.unique(return_inverse=True)[1]
+        keys = keys * size + column
     distinct, inverse = keys.unique(return_inverse=True)
     tokens = tokens.new_empty(len(distinct), tokens.shape[1]).index_put_((inverse,), tokens)
     answers = torch.full((len(queries),), -1)

@@ -3,20 +3,19 @@
 from collections.abc import Iterable
 from typing import overload
 
-from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.backends.base import Model
 from lmc_interp.data.graph import Fact
 from lmc_interp.data.queries import QueriesLike
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.request import Request
 from lmc_interp.editing.strength import Strength, alternatives
 from lmc_interp.editing.whitening import whitened
-from lmc_interp.localization.locate import read_keys
 from lmc_interp.sites import Site
 
 
 @overload
 def edit_whitened(
-    model: Transformer,
+    model: Model,
     facts: Fact,
     to: str,
     *,
@@ -27,7 +26,7 @@ def edit_whitened(
 ) -> Edit: ...
 @overload
 def edit_whitened(
-    model: Transformer,
+    model: Model,
     facts: Iterable[Fact],
     to: str | Iterable[str],
     *,
@@ -37,7 +36,7 @@ def edit_whitened(
     overshoot: float = 2.0,
 ) -> Edits: ...
 def edit_whitened(
-    model: Transformer,
+    model: Model,
     facts: Fact | Iterable[Fact],
     to: str | Iterable[str],
     *,
@@ -52,7 +51,7 @@ def edit_whitened(
     queries in `preserve`, by default every atomic fact. The other arguments are `edit_row`'s.
     """
     request = Request.of(model, facts, to)
-    keys = read_keys(model, request.queries, key_at)
+    keys = request.keys(key_at)
     write_keys = whitened(model, keys, preserve)
     write_keys /= (write_keys * keys.hidden).sum(dim=1, keepdim=True).clamp(min=1e-300)
     return alternatives(request, keys, write_keys.to(keys.hidden), strength, overshoot, facts)

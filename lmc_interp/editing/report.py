@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import pandas as pd
+import torch
 from jaxtyping import Int
 from torch import Tensor
 
@@ -17,13 +18,16 @@ from lmc_interp.editing.trials import KINDS, Trials
 from lmc_interp.engine.rates import Rate, first_failed
 from lmc_interp.errors import unknown
 
-MEASURES = ("direct", "strong", "weak", *KINDS[2:])
+GRAPH_MEASURES = ("direct", "strong", "weak", "unrelated 1-hop", "unrelated 2-hop", "co-resident")
+# ROME's scores, and the kind of prompt on which each compares the new answer with the old.
+SCORES = {"efficacy": "direct", "paraphrase": "paraphrase", "neighbourhood": "neighbour"}
+TEXT_MEASURES = ("direct", *SCORES, "strong", "weak", "unrelated 1-hop")
 COSINE_BINS = (-1.0, 0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 
 
 @dataclass(frozen=True, eq=False)
 class Report:
-    """The effects of edits. Every rate but `direct` counts only edits that succeeded directly.
+    """The effects of edits. Every rate but "direct" and "efficacy" counts only direct successes.
 
     Intervals resample edited facts, since the queries of one edit are not independent.
 
@@ -53,13 +57,16 @@ class Report:
             "expected": columns["expected"],
             "after": after.numpy(),
             "cosine": columns["cosine"],
+            **{
+                name: columns[name] for name in ("margin_before", "margin_after") if name in columns
+            },
             "excluded": first_failed(trials.gates),
         }
         return cls(facts, trials.queries, pd.DataFrame(rows))
 
     def __repr__(self) -> str:
         lines = [f"Edited facts: {len(self.facts):,}"]
-        for name in MEASURES:
+        for name in self.measures:
             lines.append(f"{name:<16} {self.rate(name)}")
             if name == "strong":
                 by_split = {split: self.rate(name, split) for split in PROBE_SPLITS}
@@ -67,6 +74,18 @@ class Report:
         for (kind, gate), count in self.excluded.items():
             lines.append(f"excluded: {count:,} {kind}, {gate}")
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        summary = self.summary
+        shown = summary[summary["total"] > 0].to_html(float_format="{:.3f}".format)
+        left_out = self.excluded.to_frame("queries").to_html() if len(self.excluded) else ""
+        folded = left_out and f"<details><summary>Excluded queries</summary>{left_out}</details>"
+        return f"<p>Edited facts: {len(self.facts):,}</p>{shown}{folded}"
+
+    @property
+    def measures(self) -> tuple[str, ...]:
+        """The names that `rate` takes."""
+        return TEXT_MEASURES if self.queries.kg is None else GRAPH_MEASURES
 
     @property
     def direct(self) -> Rate:
@@ -100,11 +119,15 @@ class Report:
 
     def rate(self, measure: str, split: str | None = None) -> Rate:
         """Any rate. "strong" and "weak" take a split: "train", "id", "ood" or "mixed"."""
-        if measure not in MEASURES:
-            raise unknown("measure", measure, MEASURES)
+        if measure not in self.measures:
+            raise unknown("measure", measure, self.measures)
         on_probes = measure in ("strong", "weak")
         if split is not None and (not on_probes or split not in PROBE_SPLITS):
             raise unknown(f"split of {measure!r}:", split, PROBE_SPLITS if on_probes else [None])
+        if measure in SCORES:
+            rows = self._counted(SCORES[measure])
+            margins = rows["margin_after"]
+            return _clustered(margins < 0 if measure == "neighbourhood" else margins > 0, rows)
         rows = self._counted("probe" if on_probes else measure)
         if split is not None:
             rows = rows[rows["split"] == split]
@@ -113,8 +136,8 @@ class Report:
     @property
     def summary(self) -> pd.DataFrame:
         """Every rate with its counts and 95% interval."""
-        rates = {name: self.rate(name) for name in MEASURES}
-        for name in ("strong", "weak"):
+        rates = {name: self.rate(name) for name in self.measures}
+        for name in ("strong", "weak") if self.queries.kg else ():
             rates |= {f"{name}, {split}": self.rate(name, split) for split in PROBE_SPLITS}
         return pd.DataFrame([rate.as_row() for rate in rates.values()], index=list(rates))
 
@@ -137,14 +160,12 @@ class Report:
 
         "edit" indexes `facts`; it is -1 for queries that belong to no single fact of a joint edit.
         """
-        assert self.queries.kg is not None
-        names = self.queries.kg.vocab.names
-        table = self.rows.assign(
-            **{
-                c: pd.Categorical.from_codes(self.rows[c], names)
-                for c in ("before", "expected", "after")
-            }
-        )
+        table = self.rows.copy()
+        for column in ("before", "expected", "after"):
+            tokens = table[column].where(table[column] >= 0)
+            known = torch.tensor(tokens.dropna().unique(), dtype=torch.long)
+            names = dict(zip(known.tolist(), self.queries.like(known[:, None]).text, strict=False))
+            table[column] = tokens.map(names)
         table.insert(2, "query", self.queries.text)
         return table
 
@@ -154,5 +175,9 @@ class Report:
 
 def _rate(rows: pd.DataFrame, *, to_expected: bool) -> Rate:
     hits = rows["after"] == rows["expected"] if to_expected else rows["after"] != rows["before"]
+    return _clustered(hits, rows)
+
+
+def _clustered(hits: pd.Series, rows: pd.DataFrame) -> Rate:
     one_edit = rows["edit"].nunique() < 2
     return Rate.of(hits, clusters=None if one_edit else rows["edit"])

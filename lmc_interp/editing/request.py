@@ -11,49 +11,73 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lmc_interp.architectures.transformer import Transformer
-from lmc_interp.data.graph import Fact
+from lmc_interp.backends.base import Backend, Model
+from lmc_interp.backends.choice import backend_of
+from lmc_interp.data.graph import Fact, listed_facts
 from lmc_interp.data.queries import Queries
 from lmc_interp.editing.edit import Edit, retargets
 from lmc_interp.engine.intervention import merged_edits
 from lmc_interp.engine.metrics import prediction
 from lmc_interp.engine.sweep import score_own
 from lmc_interp.interventions.deltas import Origin, Terms
+from lmc_interp.localization.locate import Keys, read_keys
+from lmc_interp.sites import Site
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Facts of a model's graph, each with a new tail.
+    """Facts of a model, each with a new tail.
 
     Attributes:
-        rows: Where the facts stand in the graph's `triples`.
+        answers: The tokens of their present tails.
+        targets: Those of the new ones.
     """
 
-    model: Transformer
+    backend: Backend
     facts: tuple[Fact, ...]
     to: tuple[str, ...]
-    rows: Int[Tensor, " fact"]
     queries: Queries
+    answers: Int[Tensor, " fact"]
     targets: Int[Tensor, " fact"]
 
     @classmethod
-    def of(
-        cls, model: Transformer, facts: Fact | Iterable[Fact], to: str | Iterable[str]
-    ) -> Request:
+    def of(cls, model: Model, facts: Fact | Iterable[Fact], to: str | Iterable[str]) -> Request:
         """Check what was asked for. A single new tail serves for all the facts."""
-        kg = model.graph
-        listed = (facts,) if isinstance(facts, Fact | str) else tuple(facts)
-        rows = kg.rows_of(listed)
+        backend, listed = backend_of(model), listed_facts(facts)
+        queries = backend.asking(listed)
         if not isinstance(to, Iterable):
             raise TypeError(f"`to` is the name of an entity, or a list of names, not {to!r}.")
         tails = (to,) * len(listed) if isinstance(to, str) else tuple(to)
         if len(tails) != len(listed):
             raise ValueError(f"There are {len(tails)} new tails for {len(listed)} facts.")
-        targets = torch.tensor([kg.vocab.entity(tail) for tail in tails])
-        for row in (targets == kg.triples[rows, 2]).nonzero()[:1, 0].tolist():
+        answers = backend.tokens([fact.tail for fact in listed], queries)
+        if (kg := backend.kg) is None:
+            targets = backend.tokens(tails, queries)
+        else:
+            targets = torch.tensor([kg.vocab.entity(tail) for tail in tails])
+            for row in (kg.find_single(*queries.tokens.T) < 0).nonzero()[:1, 0].tolist():
+                raise ValueError(
+                    f"{listed[row].query!r} has several tails, so no one of them can be edited. "
+                    "`sample_edits` draws single-valued facts."
+                )
+        for row in (targets == answers).nonzero()[:1, 0].tolist():
             raise ValueError(f"'{listed[row]}' already has that tail. Choose another entity.")
-        merged_edits(model, [retargets(listed, tails)])
-        return cls(model, listed, tails, rows, Queries(kg.triples[rows, :2], kg), targets)
+        merged_edits(backend, [retargets(listed, tails)])
+        return cls(backend, listed, tails, queries, answers, targets)
+
+    @property
+    def model(self) -> Model:
+        """The model to edit."""
+        return self.backend.model
+
+    @cached_property
+    def rows(self) -> Int[Tensor, " fact"]:
+        """Where the facts stand in the graph's `triples`."""
+        return self.backend.graph.find(*self.queries.tokens.T)
+
+    def keys(self, at: Site | str | None) -> Keys:
+        """What the direct queries show to the matrix at a site."""
+        return read_keys(self.model, self.queries, at, self.answers)
 
     @cached_property
     def directions(self) -> Float[Tensor, "fact d_model"]:
@@ -63,8 +87,8 @@ class Request:
         edits, pushing away from the tail would leave the real rival alone and need a huge write.
         """
         answers = score_own(self.model, self.queries, metric=prediction()).long()
-        answers = answers.where(answers != self.targets, self.queries.answers)
-        embeddings = self.model.W_E.detach()
+        answers = answers.where(answers != self.targets, self.answers)
+        embeddings = self.backend.unembedding
         precise = torch.promote_types(embeddings.dtype, torch.float32)
         new, old = (embeddings[ids].to("cpu", precise) for ids in (self.targets, answers))
         return F.normalize(new - old, dim=1)
@@ -72,7 +96,7 @@ class Request:
     def edit(self, terms: Terms, strengths: Tensor, succeeded: Tensor) -> Edit:
         """The edit that these terms make."""
         return Edit(
-            origin=Origin.of(self.model),
+            origin=Origin.of(self.backend),
             terms=terms,
             facts=self.facts,
             to=self.to,

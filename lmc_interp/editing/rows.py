@@ -6,18 +6,17 @@ from typing import overload
 import torch
 import torch.nn.functional as F
 
-from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.backends.base import Model
 from lmc_interp.data.graph import Fact
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.request import Request
 from lmc_interp.editing.strength import Strength, alternatives
-from lmc_interp.localization.locate import read_keys
 from lmc_interp.sites import Site
 
 
 @overload
 def edit_row(
-    model: Transformer,
+    model: Model,
     facts: Fact,
     to: str,
     *,
@@ -28,7 +27,7 @@ def edit_row(
 ) -> Edit: ...
 @overload
 def edit_row(
-    model: Transformer,
+    model: Model,
     facts: Iterable[Fact],
     to: str | Iterable[str],
     *,
@@ -38,7 +37,7 @@ def edit_row(
     overshoot: float = 2.0,
 ) -> Edits: ...
 def edit_row(
-    model: Transformer,
+    model: Model,
     facts: Fact | Iterable[Fact],
     to: str | Iterable[str],
     *,
@@ -63,7 +62,7 @@ def edit_row(
             there. The paper's protocol is 1.
     """
     request = Request.of(model, facts, to)
-    keys = read_keys(model, request.queries, key_at)
+    keys = request.keys(key_at)
     rows = keys.top_rows(m)
     active = torch.zeros_like(keys.hidden).scatter(1, rows, keys.hidden.gather(1, rows))
     write_keys = F.normalize(active, dim=1)

@@ -100,7 +100,7 @@ def _succeed(
     """Whether each of these facts gives its new tail at each of its strengths."""
     rows = facts.repeat_interleave(strengths.shape[1])
     delta = WeightDelta(
-        origin=Origin.of(request.model),
+        origin=Origin.of(request.backend),
         terms=unit[rows].scaled(strengths.flatten()),
         term_of_query=torch.arange(len(rows)),
     )

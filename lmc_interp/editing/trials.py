@@ -14,10 +14,11 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from lmc_interp.architectures.transformer import Transformer
-from lmc_interp.data.graph import KnowledgeGraph
+from lmc_interp.backends.base import Model
+from lmc_interp.backends.choice import backend_of
+from lmc_interp.data.graph import KnowledgeGraph, matching
 from lmc_interp.data.queries import Queries, QueriesLike
-from lmc_interp.editing.probes import find_probes, matching
+from lmc_interp.editing.probes import find_probes
 from lmc_interp.editing.request import Request
 from lmc_interp.engine.result import known_answers
 from lmc_interp.errors import require_count
@@ -25,10 +26,18 @@ from lmc_interp.interventions.deltas import Terms
 from lmc_interp.localization.locate import read_keys
 from lmc_interp.sites import Site
 
-KINDS = ("direct", "probe", "unrelated 1-hop", "unrelated 2-hop", "co-resident")
+KINDS = (
+    "direct",
+    "probe",
+    "unrelated 1-hop",
+    "unrelated 2-hop",
+    "co-resident",
+    "paraphrase",
+    "neighbour",
+)
 WHOLE_EDIT = -1
 # The columns of joined trials, and what each holds for a query that it does not apply to.
-NOT_APPLICABLE = {"kind": -1, "split": -1, "expected": -1, "cosine": torch.nan}
+NOT_APPLICABLE = {"kind": -1, "split": -1, "old": -1, "expected": -1, "cosine": torch.nan}
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,15 +94,15 @@ def joined(by_kind: Mapping[str, Trials]) -> Trials:
     )
 
 
-def probe_trials(request: Request, hop: int, in_force: Bool[Tensor, " edit"]) -> Trials:
+def probe_trials(request: Request, hop: int, hops: int, in_force: Bool[Tensor, " edit"]) -> Trials:
     """The probes of each edited fact, while the edits `in_force` and any baked ones act too."""
-    kg = request.model.graph
+    kg = request.backend.graph
     tails = kg.triples[:, 2].clone()
-    for baked in request.model.history.edits:
-        head, relation, tail = torch.tensor(kg.vocab.encode(baked))
+    for baked in request.backend.baked_edits:
+        head, relation, tail = torch.tensor(kg.vocab.encode_fact(*baked))
         tails[kg.find(head, relation)] = tail
     tails[request.rows[in_force]] = request.targets[in_force]
-    probes = find_probes(kg, request.rows, request.targets, hop, tails)
+    probes = find_probes(kg, request.rows, request.targets, hop, hops, tails)
     columns = {"split": probes.splits, "expected": probes.expected}
     return Trials(probes.edits, Queries(probes.tokens, kg), probes.gates, columns)
 
@@ -132,13 +141,15 @@ def unrelated_trials(
 
 
 def co_resident_trials(
-    model: Transformer, rows: Int[Tensor, " edit"], terms: Terms, joint: bool
+    model: Model, rows: Int[Tensor, " edit"], terms: Terms, joint: bool
 ) -> Trials:
     """The facts whose dominant expert, where the key was taken, is an edited one."""
-    atomic = model.graph.split("atomic")
+    kg = backend_of(model).graph
+    atomic = kg.split("atomic")
     keys = read_keys(model, atomic, Site("memory", layer=int(terms.layers[0])))
     edits, facts = matching(terms.experts, keys.experts)
     other = ~torch.isin(facts, rows) if joint else facts != rows[edits]
+    other &= kg.first_rows[facts] == facts  # Facts with several tails are one query.
     edits, facts = edits[other], facts[other]
     directions = F.normalize(keys.hidden, dim=1)
     cosines = (directions[facts] * directions[rows[edits]]).sum(dim=1)

@@ -1,12 +1,19 @@
 """Keys that steer clear of what other facts show to the same matrix."""
 
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import safetensors.torch
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lmc_interp.architectures.transformer import Transformer
-from lmc_interp.backends.native import Backend
-from lmc_interp.data.queries import QueriesLike
+from lmc_interp.atomic import replace_file
+from lmc_interp.backends.base import Backend, Model
+from lmc_interp.backends.choice import backend_of
+from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.engine.intervention import Cell
 from lmc_interp.engine.planner import execute, own_batches
 from lmc_interp.localization.locate import KEY_COMPONENTS, Keys
@@ -17,20 +24,25 @@ RIDGE = 0.01
 
 
 def whitened(
-    model: Transformer, keys: Keys, preserve: QueriesLike | None
+    model: Model, keys: Keys, preserve: QueriesLike | None, cache: Path | None = None
 ) -> Float[Tensor, "fact hidden"]:
     """C⁻¹h for each key h, in float64.
 
     C is the second moment of the gate-weighted hidden vectors that the preserved queries, by
-    default all atomic facts, give that key's expert or MLP at that key's layer and position.
+    default all atomic facts, give that key's expert or MLP at that key's layer: at its position
+    in a graph's queries, and at every position in text.
     """
+    backend = backend_of(model)
     matrices, which = torch.column_stack([keys.layers, keys.experts]).unique(
         dim=0, return_inverse=True
     )
-    preserved = model.graph.split("atomic") if preserve is None else preserve
+    if preserve is None and backend.kg is None:
+        raise ValueError("This model has no graph, so give text to `preserve`.")
+    preserved = backend.graph.split("atomic") if preserve is None else backend.queries(preserve)
     result = keys.hidden.double().clone()
     with own_batches():
-        moments = _second_moments(model, keys, matrices, preserved)
+        measure = partial(_second_moments, backend, keys, matrices)
+        moments = measure(preserved) if cache is None else _cached(measure, preserved, cache)
     for number, moment in enumerate(moments):
         # An expert that no preserved query reaches has nothing to avoid.
         moment.diagonal().add_(RIDGE * moment.diagonal().mean() or 1.0)
@@ -38,24 +50,36 @@ def whitened(
     return result
 
 
+def _cached(measure: Callable[[Queries], Tensor], corpus: Queries, folder: Path) -> Tensor:
+    """The moments of a corpus, from a file if this model has given them at this site before."""
+    # What the first tokens give stands for the weights, the site and any hooks.
+    digest = hashlib.sha256(measure(corpus[:1, :16]).numpy().tobytes())
+    digest.update(corpus.tokens.numpy().tobytes())
+    file = folder / f"key-moments-{digest.hexdigest()[:32]}.safetensors"
+    if not file.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        replace_file(file, safetensors.torch.save({"moments": measure(corpus).float()}))
+    return safetensors.torch.load(file.read_bytes())["moments"].double()
+
+
 def _second_moments(
-    model: Transformer, keys: Keys, matrices: Int[Tensor, "matrix 2"], preserved: QueriesLike
+    backend: Backend, keys: Keys, matrices: Int[Tensor, "matrix 2"], preserved: Queries
 ) -> Float[Tensor, "matrix hidden hidden"]:
-    backend, width = Backend(model), keys.hidden.shape[1]
+    width, pos = keys.hidden.shape[1], None if backend.kg is None else keys.pos
     places = {
         layer: [
-            backend.places(Site(name, layer=layer, pos=keys.pos))[0]
+            backend.places(Site(name, layer=layer, pos=pos))[0]
             for name in KEY_COMPONENTS[keys.component]
         ]
         for layer in matrices[:, 0].unique().tolist()
     }
     moments = torch.zeros(len(matrices), width, width, dtype=torch.float64)
     record = [place for listed in places.values() for place in listed]
-    for piece in execute(
-        backend, backend.queries(preserved), [Cell()], 1, record, needs_logits=False
-    ):
+    for piece in execute(backend, preserved, [Cell()], 1, record, needs_logits=False):
         for moment, (layer, expert) in zip(moments, matrices.tolist(), strict=True):
-            hidden, *routing = (piece.recorded[place][0, :, 0] for place in places[layer])
+            hidden, *routing = (
+                piece.recorded[place][0].flatten(end_dim=1) for place in places[layer]
+            )
             if routing:
                 ids, weights = routing
                 hidden = hidden[ids == expert] * weights[ids == expert][:, None]

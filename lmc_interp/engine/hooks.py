@@ -9,7 +9,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from lmc_interp.architectures.hook_names import position_axis
-from lmc_interp.backends.native import Hook
+from lmc_interp.backends.base import Hook
 from lmc_interp.backends.place import Place
 from lmc_interp.backends.rows import Rows
 from lmc_interp.engine.intervention import Action, Firing, Targets

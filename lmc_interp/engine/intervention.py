@@ -10,9 +10,8 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.architectures.weights import Weights
-from lmc_interp.backends.native import Backend
+from lmc_interp.backends.base import Backend
 from lmc_interp.backends.place import Activations, Place
 from lmc_interp.backends.rows import Rows
 from lmc_interp.data.queries import Queries
@@ -80,6 +79,11 @@ class Action:
         """Queries to run first, without interventions, for `Firing.donated`."""
         return None
 
+    @property
+    def needs_positions(self) -> bool:
+        """Whether it matters where in its query a token stands."""
+        return True
+
     def variants(self, rows: Rows) -> Int[Tensor, " row"] | None:
         """Queries with the same number are changed alike. None says that all are."""
         return rows.index if self.place.is_per_query else None
@@ -103,11 +107,11 @@ class Intervention:
         """Its changes to activations."""
         return []
 
-    def substitute(self, model: Transformer, weights: Weights) -> Weights:
+    def substitute(self, backend: Backend, weights: Weights) -> Weights:
         """Replacements for some of the weights."""
         return {}
 
-    def bake(self, model: Transformer, weights: Weights) -> Weights:
+    def bake(self, backend: Backend, weights: Weights) -> Weights:
         """Weights to put in place of some of these, so that a model holds the change for good."""
         raise ValueError(f"{self!r} changes activations, not weights, so it cannot be baked.")
 
@@ -154,11 +158,11 @@ class Cell:
     def bind(cls, backend: Backend, interventions: Any, common: Cell | None = None) -> Cell:
         """Resolve every site and draw every mask. The model is not touched."""
         listed, under = flatten(interventions), common or cls()
-        merged_edits(backend.model, (each.retargeted for each in under.interventions + listed))
+        merged_edits(backend, (each.retargeted for each in under.interventions + listed))
         weights: dict[str, Tensor] = {}
         with torch.no_grad():
             for intervention in listed:
-                weights |= intervention.substitute(backend.model, {**under.weights, **weights})
+                weights |= intervention.substitute(backend, {**under.weights, **weights})
         actions = [action for each in listed for action in each.actions(backend)]
         return cls(listed, actions, weights, common)
 
@@ -171,6 +175,11 @@ class Cell:
     def all_weights(self) -> Weights:
         """The common substitutes for weights, and its own."""
         return self.weights if self.common is None else {**self.common.weights, **self.weights}
+
+    @property
+    def is_undisturbed(self) -> bool:
+        """Donors run without interventions, so under any other even an equal donor differs."""
+        return not self.all_weights and (self.common is None or not self.common.actions)
 
     def check(self, queries: Queries, shortest: int) -> None:
         """Refuse queries on which an action could not fire."""
@@ -199,10 +208,10 @@ def flatten(given: Any) -> list[Intervention]:
 
 
 def merged_edits(
-    model: Transformer, retargets: Iterable[Mapping[tuple[str, str], str]]
+    backend: Backend, retargets: Iterable[Mapping[tuple[str, str], str]]
 ) -> dict[tuple[str, str], str]:
     """The model's baked edits together with further ones. A conflict is an error."""
-    baked = {(head, relation): tail for head, relation, tail in model.history.edits}
+    baked = {(head, relation): tail for head, relation, tail in backend.baked_edits}
     edits = dict(baked)
     for retargeted in retargets:
         for query, tail in retargeted.items():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jaxtyping import Float
 from torch import Tensor, arange
 
-from lmc_interp.backends.native import Backend
+from lmc_interp.backends.base import Backend
 from lmc_interp.backends.place import Place
 from lmc_interp.backends.rows import Rows
 from lmc_interp.engine.hooks import Recorded, acting, recording, targets_of
@@ -37,7 +37,7 @@ def run_padded(job: Pass) -> tuple[AnswerLogits | None, Recorded]:
     rows, n_cells = job.rows, len(job.cells)
     tokens = rows.queries.tokens.repeat(n_cells, 1)
     starts = arange(len(tokens), device=tokens.device).view(n_cells, -1, 1) * rows.width
-    slots = starts + (arange(rows.width, device=tokens.device) - rows.lengths[:, None]) % rows.width
+    slots = starts + job.backend.columns(rows)
     work = [
         (action, targets_of(rows, action.place.positions(rows), cell_slots))
         for cell, cell_slots in zip(job.cells, slots, strict=True)
@@ -45,6 +45,7 @@ def run_padded(job: Pass) -> tuple[AnswerLogits | None, Recorded]:
     ]
     recorded: Recorded = {}
     hooks = acting(work, job.donated) + [recording(p, rows, slots, recorded) for p in job.record]
-    with job.backend.attached(hooks):
-        logits = job.backend.model(tokens)
-    return logits[:, -1].unflatten(0, (n_cells, -1)).clone(), recorded
+    last_stage = None if job.needs_logits else max(place.stage for place in job.record)
+    reached = [h for h in hooks if last_stage is None or job.backend.stage_of(h[0]) <= last_stage]
+    logits = job.backend.forward(rows.queries.like(tokens), reached, last_stage)
+    return None if logits is None else logits.unflatten(0, (n_cells, -1)), recorded

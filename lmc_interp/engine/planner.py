@@ -1,7 +1,7 @@
 """Cuts a call into passes that fit the memory budget, and picks how each is run."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from math import ceil, inf
@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from lmc_interp.backends.native import Backend
+from lmc_interp.backends.base import Backend
+from lmc_interp.backends.bridge import BridgeBackend
+from lmc_interp.backends.native import NativeBackend
 from lmc_interp.backends.place import Place
 from lmc_interp.backends.rows import Rows
 from lmc_interp.data.queries import Queries
 from lmc_interp.engine.hooks import Recorded
 from lmc_interp.engine.intervention import Cell
 from lmc_interp.engine.passes import AnswerLogits, Pass, run_padded
+from lmc_interp.engine.resumed import run_resumed
 from lmc_interp.engine.shared import run_shared
 
 # Each token of a shared pass gathers its own keys, which stops paying on long queries.
@@ -58,7 +61,7 @@ def own_batches() -> AbstractContextManager[None]:
 
 def budget_in_numbers(backend: Backend) -> int:
     """How many of the model's numbers fit the budget."""
-    return _budget_bytes.get() // backend.model.W_E.element_size()
+    return _budget_bytes.get() // backend.dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,14 +127,25 @@ def run_donors(backend: Backend, cells: list[Cell], index: torch.Tensor | None =
 
 @torch.no_grad()
 def _run(job: Pass) -> tuple[AnswerLogits | None, Recorded]:
+    backend, weights = job.backend, job.cells[0].all_weights
     places = job.record + [action.place for cell in job.cells for action in cell.all_actions]
-    padded = (
-        _is_seen(job.backend, job.cells[0])
-        or job.rows.width > LONGEST_SHARED_QUERY
-        or any("key" in place.axes for place in places)
-    )
-    with job.backend.substituted(job.cells[0].all_weights):
-        return run_padded(job) if padded else run_shared(job)
+    with backend.substituted(weights) if weights else nullcontext():
+        if _is_seen(backend, job.cells[0]):
+            return run_padded(job)
+        if (
+            isinstance(backend, NativeBackend)
+            and job.rows.width <= LONGEST_SHARED_QUERY
+            and not any("key" in place.axes for place in places)
+        ):
+            return run_shared(job, backend)
+        if (
+            isinstance(backend, BridgeBackend)
+            and backend.can_resume
+            and len(job.cells) > 1
+            and not job.record
+        ):
+            return run_resumed(job, backend)
+        return run_padded(job)
 
 
 def _is_seen(backend: Backend, cell: Cell) -> bool:
@@ -156,16 +170,8 @@ def _blocks(backend: Backend, cells: Iterable[Cell], size: int) -> Iterator[list
 
 
 def _rows_per_pass(backend: Backend, queries: Queries, record: list[Place]) -> int:
-    config, width = backend.model.config, queries.tokens.shape[1]
-    d_vocab = backend.model.cfg.d_vocab
-    # The widest moment of a layer: the MLP, attention, the experts or the logits.
-    widest = max(
-        2 * config.d_mlp,
-        6 * config.d_model + 3 * config.n_heads * width,
-        config.top_k * (4 * config.d_model + 3 * config.d_expert) * bool(config.n_experts),
-        d_vocab,
-    )
+    width = queries.tokens.shape[1]
     recorded = sum(torch.Size(size or width for size in p.axes.values()).numel() for p in record)
-    per_row = width * (widest + 6 * config.d_model + recorded) + d_vocab
+    per_row = width * (backend.numbers_per_token(width) + recorded) + backend.d_vocab
     # The allocator holds on to about as much again as is in use.
     return max(1, budget_in_numbers(backend) // (2 * per_row))

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lmc_interp.backends.place import Place
+from lmc_interp.data.graph import matching
 from lmc_interp.data.queries import Queries
 from lmc_interp.engine.rates import Rate
 from lmc_interp.errors import unknown
@@ -51,12 +52,24 @@ class Result:
     @property
     def names(self) -> list[str]:
         """The predictions by name."""
-        return Queries(self.predictions[:, None], self.queries.kg).text
+        return self.queries.like(self.predictions[:, None]).text
 
     @property
     def correct(self) -> Bool[Tensor, " query"]:
-        """Whether each prediction is the graph's answer."""
-        return self.predictions == known_answers(self.queries).to(self.predictions.device)
+        """Whether each prediction is the graph's answer, or one of its several."""
+        return self.predictions == self.likeliest(known_answers(self.queries))
+
+    def likeliest(self, answers: Int[Tensor, " query"]) -> Int[Tensor, " query"]:
+        """The graph's answers, with the model's favourite where a fact has several tails."""
+        kg, logits = self.queries.kg, self.answer_logits
+        answers = answers.to(logits.device)
+        if kg is None or not kg.has_several_tails:
+            return answers
+        first = self.queries.like(self.queries.tokens.cpu()).facts_used[:, -1]
+        query, rows = matching(first, kg.first_rows)
+        query, tails = query.to(answers), kg.triples[rows, 2].to(answers)
+        right = torch.full_like(logits, -torch.inf).index_put_((query, tails), logits[query, tails])
+        return right.max(dim=1).indices
 
     @property
     def accuracy(self) -> Rate:
@@ -66,7 +79,7 @@ class Result:
 
 def known_answers(queries: Queries) -> Int[Tensor, " query"]:
     """The graph's answers. A query that has none is an error."""
-    answers = Queries(queries.tokens.cpu(), queries.kg).answers
+    answers = queries.like(queries.tokens.cpu()).answers
     for row in (answers < 0).nonzero()[:1, 0].tolist():
         raise ValueError(
             f"No graph gives an answer to {queries[row].text[0]!r}, so name the token to score."

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lmc_interp.architectures.transformer import Transformer
-from lmc_interp.backends.native import Backend
+from lmc_interp.backends.base import Backend, Model
+from lmc_interp.backends.choice import backend_of
 from lmc_interp.backends.place import Place
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.engine.intervention import Cell, Intervention
@@ -20,7 +20,7 @@ Sites = Site | str | Sequence[Site | str]
 
 
 def run(
-    model: Transformer, queries: QueriesLike, *interventions: Intervention, record: Sites = ()
+    model: Model, queries: QueriesLike, *interventions: Intervention, record: Sites = ()
 ) -> Result:
     """Run queries with all these interventions acting together, without gradients.
 
@@ -31,7 +31,7 @@ def run(
             order where they meet at one site. Donors run without any of them.
         record: Sites to keep, after the interventions have acted. Read them as `result[site]`.
     """
-    backend = Backend(model)
+    backend = backend_of(model)
     checked, sites = backend.queries(queries), places_by_site(backend, record)
     cell = Cell.bind(backend, interventions)
     pieces = execute(backend, checked, [cell], 1, all_places(sites))
@@ -39,10 +39,10 @@ def run(
 
 
 def record(
-    model: Transformer, queries: QueriesLike, sites: Sites, *interventions: Intervention
+    model: Model, queries: QueriesLike, sites: Sites, *interventions: Intervention
 ) -> list[Tensor]:
     """One recording per site, as `run` would give them. The pass ends at the last of the sites."""
-    backend = Backend(model)
+    backend = backend_of(model)
     checked, by_site = backend.queries(queries), places_by_site(backend, sites)
     cell = Cell.bind(backend, interventions)
     pieces = execute(backend, checked, [cell], 1, all_places(by_site), needs_logits=False)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from lmc_interp.architectures.layout import Tree
 from lmc_interp.architectures.memory import Memory
-from lmc_interp.backends.native import Hook
+from lmc_interp.backends.base import Hook
+from lmc_interp.backends.native import NativeBackend
 from lmc_interp.backends.rows import Rows
 from lmc_interp.engine.hooks import Recorded, acting, recording, targets_of
 from lmc_interp.engine.intervention import Action, Cell, Targets
@@ -22,9 +23,9 @@ from lmc_interp.engine.passes import AnswerLogits, Pass
 Grid = Int[Tensor, "cell row pos"]
 
 
-def run_shared(job: Pass) -> tuple[AnswerLogits | None, Recorded]:
+def run_shared(job: Pass, backend: NativeBackend) -> tuple[AnswerLogits | None, Recorded]:
     """Run the model stage by stage, on the distinct token states only."""
-    return _SharedPass(job).run()
+    return _SharedPass(job).run(backend)
 
 
 class _SharedPass:
@@ -52,9 +53,9 @@ class _SharedPass:
         )
         self._regroup()
 
-    def run(self) -> tuple[AnswerLogits | None, Recorded]:
+    def run(self, backend: NativeBackend) -> tuple[AnswerLogits | None, Recorded]:
         job, rows = self.job, self.job.rows
-        stages = job.backend.stages
+        stages = backend.stages
         if not job.needs_logits:
             stages = stages[: 1 + max(place.stage for place in job.record)]
         last_attention = max((i for i, stage in enumerate(stages) if stage.attends), default=-1)
@@ -83,12 +84,12 @@ class _SharedPass:
             hooks += [
                 recording(p, rows, self.slots, recorded) for p in job.record if p.stage == index
             ]
-            with job.backend.attached(hooks):
+            with backend.attached(hooks):
                 self.state = stage.run(self.state, self.layout)
         if not job.needs_logits:
             return None, recorded
         answers = self.slots.gather(2, (rows.lengths - 1).expand(len(job.cells), -1)[..., None])
-        logits = job.backend.model.unembed(self.state[0]).index_select(0, answers.flatten())
+        logits = backend.model.unembed(self.state[0]).index_select(0, answers.flatten())
         return logits.unflatten(0, answers.shape[:2]), recorded
 
     def _groups(self, cells: list[Cell]) -> Int[Tensor, "cell row"]:
@@ -120,9 +121,7 @@ class _SharedPass:
         routing = None
         for number, action, positions in actions:
             reached, at = positions >= 0, positions.clamp(min=0)
-            # Donors run without interventions, so under any other even an equal donor differs.
-            undisturbed = not self.common.actions and not self.job.cells[number].all_weights
-            idle = action.idle(rows) if undisturbed else None
+            idle = action.idle(rows) if self.job.cells[number].is_undisturbed else None
             if idle is not None:
                 reached = reached & ~idle
             if memory is not None and (experts := action.only_through(rows)) is not None:

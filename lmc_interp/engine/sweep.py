@@ -12,8 +12,8 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from lmc_interp.architectures.transformer import Transformer
-from lmc_interp.backends.native import Backend
+from lmc_interp.backends.base import Backend, Model
+from lmc_interp.backends.choice import backend_of
 from lmc_interp.backends.resolve import feature_sizes, layers_with, steps_with
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.engine.intervention import Cell, Intervention, flatten
@@ -35,7 +35,7 @@ MOST_AXIS_VALUES = 2**22
 
 
 def sweep(
-    model: Transformer,
+    model: Model,
     queries: QueriesLike,
     varied: Intervention | Callable[..., Any],
     *fixed: Intervention,
@@ -59,7 +59,7 @@ def sweep(
     Returns:
         The grid, with the axes of `over` and then "query".
     """
-    backend = Backend(model)
+    backend = backend_of(model)
     checked = backend.queries(queries)
     if not isinstance(varied, Intervention) and not callable(varied):
         flatten(varied)
@@ -86,23 +86,23 @@ def sweep(
 
 
 def score(
-    model: Transformer, queries: QueriesLike, *interventions: Intervention, metric: MetricLike
+    model: Model, queries: QueriesLike, *interventions: Intervention, metric: MetricLike
 ) -> Float[Tensor, " query"]:
     """One metric on one run, on the CPU. Unlike `run`, it keeps no logits."""
-    backend = Backend(model)
+    backend = backend_of(model)
     cell = Cell.bind(backend, interventions)
     return measure(backend, backend.queries(queries), [cell], 1, [metric])[0, 0]
 
 
 def score_own(
-    model: Transformer, queries: QueriesLike, *interventions: Intervention, metric: MetricLike
+    model: Model, queries: QueriesLike, *interventions: Intervention, metric: MetricLike
 ) -> Float[Tensor, " query"]:
     """`score` for a batch that the user did not make, which is cut up even under their hooks."""
     with own_batches():
         return score(model, queries, *interventions, metric=metric)
 
 
-def accuracy(model: Transformer, queries: QueriesLike, *interventions: Intervention) -> Rate:
+def accuracy(model: Model, queries: QueriesLike, *interventions: Intervention) -> Rate:
     """How many queries get the graph's answer, under these interventions."""
     return Rate.of(score(model, queries, *interventions, metric=correct()).numpy())
 
@@ -146,20 +146,20 @@ def measure(
     """Every metric of every cell and query."""
     sites = places_by_site(backend, record)
     places = all_places(sites)
-    take = Measuring(backend.model, queries, metrics)
+    take = Measuring(backend, queries, metrics)
     values = torch.empty(len(metrics), n_cells, len(queries), dtype=torch.float64)
     if all(isinstance(metric, Metric) for metric in metrics):
         for piece in execute(backend, queries, cells, n_cells, []):
             assert piece.logits is not None
             count, rows = len(piece.logits), piece.rows
-            repeated = Queries(rows.queries.tokens.repeat(count, 1), queries.kg)
+            repeated = queries.like(rows.queries.tokens.repeat(count, 1))
             taken = take(
                 Result(repeated, piece.logits.flatten(end_dim=1)), rows.index.repeat(count)
             )
             values[:, piece.cells, rows.index.cpu()] = taken.unflatten(1, (count, -1))
         return values
     # A user's function may rely on seeing all its queries at once, so few cells can wait for it.
-    most = max(1, budget_in_numbers(backend) // (len(queries) * backend.model.cfg.d_vocab))
+    most = max(1, budget_in_numbers(backend) // (len(queries) * backend.d_vocab))
     pieces = execute(backend, queries, cells, n_cells, places, most_cells=most)
     for cell, result in enumerate(whole_results(queries, pieces, sites)):
         values[:, cell] = take(result, slice(None))
@@ -169,16 +169,18 @@ def measure(
 class Measuring:
     """Metrics that have looked up their answers for a set of queries."""
 
-    def __init__(self, model: Transformer, queries: Queries, metrics: Sequence[MetricLike]) -> None:
+    def __init__(self, backend: Backend, queries: Queries, metrics: Sequence[MetricLike]) -> None:
         self.metrics = metrics
-        self.tokens = [m.tokens(model, queries) if isinstance(m, Metric) else [] for m in metrics]
+        self.tokens = [m.tokens(backend, queries) if isinstance(m, Metric) else [] for m in metrics]
 
     def __call__(self, result: Result, rows: Tensor | slice) -> Float[Tensor, "metric row"]:
         """The metrics of a result that holds these rows of the queries."""
         taken = []
         for metric, tokens in zip(self.metrics, self.tokens, strict=True):
             function = metric.measure if isinstance(metric, Metric) else metric
-            returned = function(result, *(answers[rows] for answers in tokens))
+            given = zip(getattr(metric, "answers", ()), tokens, strict=True)
+            answers = (result.likeliest(ids[rows]) if a is None else ids[rows] for a, ids in given)
+            returned = function(result, *answers)
             if isinstance(returned, Metric):
                 raise TypeError(f"Call the metric to make it: {function.__name__}(...).")
             values = torch.as_tensor(returned)
@@ -215,22 +217,26 @@ def _axis(
 
 
 def _every(backend: Backend, queries: Queries, varied: Any, axis: str) -> Iterable[Any]:
-    model, config = backend.model, backend.model.config
     if isinstance(varied, Intervention) and (own := varied.every(axis)) is not None:
         return own
     site = getattr(varied, "site", None) or Site("resid")
     if axis == "step":
-        return steps_with(model, site.component)
+        return steps_with(backend, site.component)
     if axis == "layer":
-        return layers_with(model, site.component)
+        return layers_with(backend, site.component)
     if axis == "pos":
         if not queries.is_token.all():
             raise ValueError(
                 "Queries of different lengths have no common ALL positions; list them."
             )
         return range(queries.tokens.shape[1])
-    sizes = {"head": config.n_heads, "expert": config.n_experts, "neuron": config.d_mlp}
-    sizes |= feature_sizes(model, dict(backend.places(site)[0].axes))
+    # A function of the axes has no site of its own to say which hook point is meant.
+    usual = {"head": "head", "neuron": "neuron", "expert": "router"}
+    if axis in usual and not hasattr(varied, "site"):
+        site = Site(usual[axis])
+    sizes = feature_sizes(backend.config, dict(backend.places(site)[0].axes))
+    if axis in usual and axis not in sizes:
+        backend.places(site.at(**{axis: 0}))
     if axis not in sizes:
         raise ValueError(f"ALL has no meaning for {axis!r}; list its values.")
     return range(sizes[axis])

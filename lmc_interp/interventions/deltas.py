@@ -11,9 +11,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lmc_interp.architectures.config import Config
-from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.architectures.weights import Weights, stored_name
-from lmc_interp.backends.native import Backend
+from lmc_interp.backends.base import Backend
 from lmc_interp.backends.place import Activations
 from lmc_interp.backends.resolve import layers_of
 from lmc_interp.backends.rows import Rows
@@ -31,18 +30,17 @@ class Origin:
     embedding_sample: Float[Tensor, "n d_model"]
 
     @classmethod
-    def of(cls, model: Transformer) -> Origin:
+    def of(cls, backend: Backend) -> Origin:
         """The origin of whatever is made for this model."""
-        return cls(
-            model.config, model.kg, model.W_E.detach()[:8].to("cpu", torch.float32, copy=True)
-        )
+        sample = backend.unembedding[:8].to("cpu", torch.float32, copy=True)
+        return cls(backend.config, backend.kg, sample)
 
-    def check(self, model: Transformer) -> None:
+    def check(self, backend: Backend) -> None:
         """Refuse any other model. The same loop with more or fewer steps is not another."""
-        mine, theirs = self.embedding_sample, Origin.of(model).embedding_sample
-        if self.kg != model.kg:
+        mine, theirs = self.embedding_sample, Origin.of(backend).embedding_sample
+        if self.kg != backend.kg:
             cause = "its graph differs"
-        elif replace(self.config, n_steps=model.config.n_steps) != model.config:
+        elif replace(self.config, n_steps=backend.config.n_steps) != backend.config:
             cause = "its config differs"
         elif (mine - theirs).norm() > 0.01 * mine.norm():  # Rounding to bfloat16 stays below this.
             cause = "its weights differ"
@@ -114,12 +112,12 @@ class WeightDelta(Intervention):
         return {"layer": layers, "step": steps}.get(axis)
 
     def actions(self, backend: Backend) -> list[Action]:
-        model, terms = backend.model, self.terms.scaled(self.scale)
-        self.origin.check(model)
-        uses = self._uses(model.config)
+        terms = self.terms.scaled(self.scale)
+        self.origin.check(backend)
+        uses = self._uses(backend.config)
         site = Site(terms.component, step=self.step, layer=self.layer, pos=self.pos)
         actions: list[Action] = []
-        for layer, place in zip(layers_of(model, site), backend.places(site), strict=True):
+        for layer, place in zip(layers_of(backend, site), backend.places(site), strict=True):
             if layer not in uses:
                 continue
             place = replace(place, module=f"blocks.{layer}.{terms.component}.values")
@@ -138,12 +136,12 @@ class WeightDelta(Intervention):
             )
         return actions
 
-    def bake(self, model: Transformer, weights: Weights) -> Weights:
-        self.origin.check(model)
+    def bake(self, backend: Backend, weights: Weights) -> Weights:
+        self.origin.check(backend)
         if any(index is not None for index in (self.step, self.layer, self.pos)):
             raise ValueError("Weights act at every step and position; this edit is restricted.")
         changed = {}
-        for name, mask in self.terms.by_matrix(model.config).items():
+        for name, mask in self.terms.by_matrix(backend.config).items():
             terms, weight = self.terms[mask].scaled(self.scale), weights[name].clone()
             matrices = weight if terms.component == "memory" else weight[None]
             for expert in terms.experts.unique().tolist():
@@ -177,6 +175,10 @@ class AddTerms(Action):
             ids, weights = routing
             match = match * weights[..., None] * (ids[..., None] == experts[..., None, :])
         return old + (match.sum(dim=1, keepdim=True).to(old) @ values)[:, 0]
+
+    @property
+    def needs_positions(self) -> bool:
+        return self.place.site.pos is not None
 
     def tensors(self, like: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
         """Keys, values and experts, as [term, ...] or [token, term, ...]."""

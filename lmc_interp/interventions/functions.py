@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lmc_interp.architectures.hook_names import position_axis
-from lmc_interp.backends.native import Backend
+from lmc_interp.backends.base import Backend
 from lmc_interp.backends.place import Activations
 from lmc_interp.engine.intervention import Action, Firing, Intervention, Targets
 from lmc_interp.sites import Site, as_site

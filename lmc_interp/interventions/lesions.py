@@ -7,8 +7,8 @@ from typing import Literal
 
 import torch
 
-from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.architectures.weights import Weights
+from lmc_interp.backends.base import Backend
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.errors import require_count, unknown
 
@@ -71,17 +71,17 @@ class Lesion(Intervention):
         if self.count is not None:
             require_count("count", self.count, least=0)
 
-    def substitute(self, model: Transformer, weights: Weights) -> Weights:
+    def substitute(self, backend: Backend, weights: Weights) -> Weights:
         members = {
-            name: weights.get(name, parameter.detach())
-            for name, parameter in model.named_parameters()
+            name: weights.get(name, parameter)
+            for name, parameter in backend.weights.items()
             if any(part in name for part in GROUPS[self.group])
             and (self.biases or not name.endswith("bias"))
         }
         if not members:
             raise ValueError(f"This model has no {self.group}. It has: mlp, attention, backbone.")
         if self.unit == "expert":
-            lost = self._lost(model.config.n_experts)
+            lost = self._lost(backend.config.n_experts)
             masks = [lost.view(-1, *[1] * (weight.ndim - 1)) for weight in members.values()]
         else:
             sizes = [weight.numel() for weight in members.values()]
@@ -92,7 +92,7 @@ class Lesion(Intervention):
             for (name, weight), mask in zip(members.items(), masks, strict=True)
         }
 
-    def bake(self, model: Transformer, weights: Weights) -> Weights:
+    def bake(self, backend: Backend, weights: Weights) -> Weights:
         return {}  # `substitute` has done it.
 
     def _lost(self, n_units: int) -> torch.Tensor:

@@ -13,8 +13,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens import ActivationCache
 
-from lmc_interp.architectures.transformer import Transformer
-from lmc_interp.backends.native import Backend
+from lmc_interp.backends.base import Backend, Model
+from lmc_interp.backends.choice import backend_of
 from lmc_interp.backends.place import Activations, Place, lookup
 from lmc_interp.backends.rows import Rows
 from lmc_interp.data.queries import Pairs, Queries, QueriesLike
@@ -51,10 +51,15 @@ def ablate(site: Site | str) -> Patch:
     return patch(site, 0.0)
 
 
-def answer_directions(model: Transformer, pairs: Pairs) -> Float[Tensor, "pair 2 d_model"]:
-    """The raw embeddings of each recipient's and donor's answer, for `patch(..., hold=)`."""
-    answers = [answer_tokens(model, side, side) for side in (pairs.recipient, pairs.donor)]
-    return model.W_E.detach()[torch.stack(answers, dim=1)]
+def answer_directions(model: Model, pairs: Pairs) -> Float[Tensor, "pair 2 d_model"]:
+    """The raw output embeddings of each recipient's and donor's answer, for `patch(..., hold=)`.
+
+    Without a graph, the answers are the model's own.
+    """
+    backend = backend_of(model)
+    sides = [backend.queries(side) for side in (pairs.recipient, pairs.donor)]
+    answers = [answer_tokens(backend, side, side) for side in sides]
+    return backend.unembedding[torch.stack(answers, dim=1)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +99,7 @@ class Patch(Intervention):
             values = (
                 source if isinstance(source, Tensor) else torch.tensor(source, dtype=torch.float64)
             )
-            _check_expert_ids(values, places[0], backend.model.config.n_experts)
+            _check_expert_ids(values, places[0], backend.config.n_experts)
             tables = from_tensor(values, places)
         else:
             # One object for all cells of a sweep, so that the donors run once per pass.
@@ -179,8 +184,17 @@ class Fill(Replace):
             require_one_each(len(table.values), "sets of values", len(queries))
         if table.origin is not None:
             _check_lengths(self.place, table.origin, queries)
+        elif table.width is not None and (queries.lengths != table.width).any():
+            raise ValueError(
+                f"The cache does not say where its padding is, so the queries must all have its "
+                f"{table.width} tokens. Give the donors themselves as the source."
+            )
         elif self.place.site.pos is None and table.values.shape[1] not in (1, width):
             raise ValueError(f"The values have {table.values.shape[1]} positions, not {width}.")
+
+    @property
+    def needs_positions(self) -> bool:
+        return self.place.site.pos is not None or self.table.values.shape[1] > 1
 
     def variants(self, rows: Rows) -> Int[Tensor, " row"] | None:
         return rows.index if self.table.is_per_query else super().variants(rows)

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformer_lens import ActivationCache
 
 from lmc_interp.architectures.hook_names import position_axis
-from lmc_interp.backends.native import Backend
+from lmc_interp.backends.base import Backend
 from lmc_interp.backends.place import Place, index_tensor
 from lmc_interp.backends.rows import Rows
 from lmc_interp.data.queries import Queries, QueriesLike
@@ -55,11 +55,13 @@ class Table:
 
     Attributes:
         origin: The queries that the values were read from, if they are known.
+        width: Otherwise the width of their batch, if there was one.
     """
 
     values: Tensor
     origin: Queries | None = None
     is_per_query: bool = False
+    width: int | None = None
 
 
 def from_tensor(tensor: Tensor, places: list[Place]) -> list[Table]:
@@ -99,23 +101,24 @@ def from_cache(
     if not getattr(cache, "has_batch_dim", True):
         activation = activation[None]
     shape = activation.movedim(position_axis(place.module), 1).shape
+    is_known = tokens is not None
     tokens = (
         torch.zeros(shape[:2], dtype=torch.long) if tokens is None else torch.atleast_2d(tokens)
     )
-    owner_graph = getattr(getattr(cache, "model", None), "kg", backend.model.kg)
+    owner_graph = getattr(getattr(cache, "model", None), "kg", backend.kg)
     features = tuple(size or shape[1] for size in place.axes.values())
-    if shape != (*tokens.shape, *features) or owner_graph != backend.model.kg:
+    if shape != (*tokens.shape, *features) or owner_graph != backend.kg:
         raise ValueError(
             f"The cached {place.module} is from another model or graph, or was cut by pos_slice."
         )
-    origin = backend.queries(tokens)
+    origin = backend.queries(tokens) if is_known else Queries(tokens)
     place.check(origin, int(origin.lengths.min()))
-    is_token = Queries(tokens, backend.model.kg).is_token.to(backend.device)
-    if "key" in place.axes and not origin.tokens.equal(tokens.cpu()):
+    is_token = (backend.is_token(tokens) if is_known else origin.is_token).to(backend.device)
+    if "key" in place.axes and not origin.is_token.equal(is_token.cpu()):
         raise ValueError("To patch attention from a cache, pad on the left and no further.")
     rows = Rows.of(origin, torch.arange(len(origin), device=backend.device))
-    slots = padded_slots(is_token, rows.width)
-    return Table(read(place, activation, rows, slots[None])[0], origin, is_per_query=True)
+    values = read(place, activation, rows, padded_slots(is_token, rows.width)[None])[0]
+    return Table(values, origin if is_known else None, is_per_query=True, width=rows.width)
 
 
 def from_mean(backend: Backend, source: Mean, place: Place) -> Table:

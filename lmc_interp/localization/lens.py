@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lmc_interp.architectures.layers import LAYER_NORM_EPS
-from lmc_interp.architectures.transformer import Transformer
-from lmc_interp.backends.native import Backend
+from lmc_interp.backends.base import Model
+from lmc_interp.backends.choice import backend_of
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.engine.intervention import Cell, Intervention
 from lmc_interp.engine.metrics import flips_to, probability
@@ -27,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def logit_lens(
-    model: Transformer,
+    model: Model,
     queries: QueriesLike,
     *interventions: Intervention,
     metric: MetricLike | Mapping[str, MetricLike] | None = None,
@@ -39,28 +37,28 @@ def logit_lens(
         queries: Queries of one length.
         interventions: Any to act meanwhile.
         metric: As for `sweep`, but a function of your own may get a part of the queries at a
-            time. By default the probability of the graph's answer.
+            time. By default the probability of the graph's answer, or without one of the model's.
 
     Returns:
         A grid (layer, pos, query) with a "step" coordinate.
     """
-    checked = Backend(model).queries(queries)
+    checked = backend_of(model).queries(queries)
     if not checked.is_token.all():
         raise ValueError("The lens needs queries of one length, so that positions line up.")
-    metric = probability() if metric is None else metric
+    metric = probability(None if checked.kg else checked) if metric is None else metric
     metrics = list(named_metrics(metric).values())
     values = read_layers(model, checked, Site("resid"), metrics, *interventions)
     labels = {"layer": range(values.shape[1]), "pos": range(values.shape[2])}
     return with_steps(as_grid(values, labels, checked, metric), model)
 
 
-def hop_steps(model: Transformer, queries: QueriesLike) -> pd.DataFrame:
+def hop_steps(model: Model, queries: QueriesLike) -> pd.DataFrame:
     """When each hop of 2-hop queries is done: the first layer at which the lens reads its result.
 
     The first hop's result is the bridge, at the first relation's position; the second's is the
     answer, at the last. A hop that is never read has a missing layer and step.
     """
-    checked = Backend(model).queries(queries)
+    checked = backend_of(model).queries(queries)
     bridges = checked.bridges
     table = pd.DataFrame({"query": checked.text})
     hops = {"first_hop": (1, flips_to(bridges)), "second_hop": (-1, flips_to(checked))}
@@ -68,29 +66,27 @@ def hop_steps(model: Transformer, queries: QueriesLike) -> pd.DataFrame:
         reads = read_layers(model, checked, Site("resid", pos=pos), [metric])[0, :, 0]
         layers = pd.Series(first_true(reads, otherwise=-1).numpy(), dtype="Int64")
         table[f"{hop}_layer"] = layers.where(layers >= 0)
-        table[f"{hop}_step"] = table[f"{hop}_layer"] // model.config.layers_per_step
+        table[f"{hop}_step"] = table[f"{hop}_layer"] // backend_of(model).config.layers_per_step
     return table
 
 
 @torch.no_grad()
 def read_layers(
-    model: Transformer,
+    model: Model,
     queries: Queries,
     site: Site,
     metrics: list[MetricLike],
     *interventions: Intervention,
 ) -> Float[Tensor, "metric layer pos query"]:
     """The metrics of the lens's logits at each layer and position of a residual site."""
-    backend, norm = Backend(model), model.ln_final
-    places, take = backend.places(site), Measuring(model, queries, metrics)
+    backend = backend_of(model)
+    places, take = backend.places(site), Measuring(backend, queries, metrics)
     cell = Cell.bind(backend, interventions)
     parts = []
     for piece in execute(backend, queries, [cell], 1, places, needs_logits=False):
         readings = []
         for resid in (r for place in places for r in piece.recorded[place][0].unbind(dim=1)):
-            # Not through the modules, whose hooks expect a whole forward pass.
-            normed = F.layer_norm(resid, resid.shape[-1:], norm.weight, norm.bias, LAYER_NORM_EPS)
-            readings.append(take(Result(piece.rows.queries, normed @ model.W_U), piece.rows.index))
+            readings.append(take(Result(piece.rows.queries, backend.lens(resid)), piece.rows.index))
         parts.append(torch.stack(readings, dim=1).unflatten(1, (len(places), -1)))
     return torch.cat(parts, dim=-1)
 
@@ -101,6 +97,6 @@ def first_true(reads: Float[Tensor, "layer query"], otherwise: int) -> Int[Tenso
     return index.where(found > 0, otherwise)
 
 
-def with_steps(grid: xr.DataArray, model: Transformer) -> xr.DataArray:
+def with_steps(grid: xr.DataArray, model: Model) -> xr.DataArray:
     """A grid over layers, with each layer's step as a further coordinate."""
-    return grid.assign_coords(step=grid["layer"] // model.config.layers_per_step)
+    return grid.assign_coords(step=grid["layer"] // backend_of(model).config.layers_per_step)

@@ -10,16 +10,17 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.backends.base import Model
+from lmc_interp.backends.choice import backend_of
 from lmc_interp.backends.resolve import layers_of
-from lmc_interp.data.graph import Fact
+from lmc_interp.data.graph import Fact, listed_facts
 from lmc_interp.data.queries import Queries
-from lmc_interp.engine.metrics import correct
+from lmc_interp.engine.metrics import flips_to
 from lmc_interp.engine.planner import own_batches
 from lmc_interp.engine.run import record
 from lmc_interp.errors import require_count
 from lmc_interp.localization.lens import first_true, read_layers
-from lmc_interp.sites import COMPONENTS, Index, Site, as_site, per_query
+from lmc_interp.sites import COMPONENTS, Index, PerQuery, Site, as_site, per_query
 
 Component = Literal["mlp", "memory"]
 
@@ -63,14 +64,14 @@ class Location:
 
 @overload
 def locate(
-    model: Transformer, facts: Fact, *, at: Site | str | None = None, m: int | None = None
+    model: Model, facts: Fact, *, at: Site | str | None = None, m: int | None = None
 ) -> Location: ...
 @overload
 def locate(
-    model: Transformer, facts: Iterable[Fact], *, at: Site | str | None = None, m: int | None = None
+    model: Model, facts: Iterable[Fact], *, at: Site | str | None = None, m: int | None = None
 ) -> list[Location]: ...
 def locate(
-    model: Transformer,
+    model: Model,
     facts: Fact | Iterable[Fact],
     *,
     at: Site | str | None = None,
@@ -80,28 +81,28 @@ def locate(
 
     Args:
         model: The model.
-        facts: Facts of its graph.
+        facts: Facts of its graph, or of a language model.
         at: A "memory" or "mlp" site; by default the memory if there is one. Of several memory
             reads the first is taken. Of several MLPs, the first after which the logit lens
             reads the answer, or else the last.
         m: How many rows to list; by default the paper's 1 for an expert and 4 for an MLP.
     """
-    kg = model.graph
-    rows = kg.rows_of(facts)
-    keys = read_keys(model, kg.split("atomic")[rows], at)
+    backend, listed = backend_of(model), listed_facts(facts)
+    queries = backend.asking(listed)
+    keys = read_keys(model, queries, at, backend.tokens([fact.tail for fact in listed], queries))
     in_memory = keys.component == "memory"
-    columns = (rows, keys.layers, keys.experts, keys.weights, keys.top_rows(m))
+    columns = [c.tolist() for c in (keys.layers, keys.experts, keys.weights, keys.top_rows(m))]
     locations = [
         Location(
-            kg.fact(row),
+            fact,
             keys.component,
-            model.config.step_of(layer),
+            backend.config.step_of(layer),
             layer,
             expert if in_memory else None,
             weight if in_memory else None,
             tuple(top),
         )
-        for row, layer, expert, weight, top in zip(*(c.tolist() for c in columns), strict=True)
+        for fact, layer, expert, weight, top in zip(listed, *columns, strict=True)
     ]
     return locations[0] if isinstance(facts, Fact) else locations
 
@@ -131,15 +132,25 @@ class Keys:
         return self.hidden.abs().topk(m, dim=1).indices
 
 
-def read_keys(model: Transformer, queries: Queries, at: Site | str | None) -> Keys:
-    """The dominant expert and its hidden vector, or the MLP's, at each query's site."""
+def read_keys(
+    model: Model,
+    queries: Queries,
+    at: Site | str | None,
+    answers: Int[Tensor, " query"] | None = None,
+) -> Keys:
+    """The dominant expert and its hidden vector, or the MLP's, at each query's site.
+
+    Of several MLPs, it is the first after which the lens reads the answer: the graph's, if any.
+    """
     site, component = key_site(model, at)
-    candidates = torch.tensor(sorted(layers_of(model, site)))
+    candidates = torch.tensor(sorted(layers_of(backend_of(model), site)))
     layers = candidates[0].expand(len(queries))
     if component == "mlp" and len(candidates) > 1:
         lens = Site("resid", layer=candidates.tolist(), pos=-1)
         with own_batches():
-            reads = read_layers(model, queries, lens, [correct()])[0, :, 0]
+            reads = read_layers(model, queries, lens, [flips_to(None if queries.kg else answers)])[
+                0, :, 0
+            ]
         layers = candidates[first_true(reads, otherwise=len(candidates) - 1)]
     site = Site("resid", layer=per_query(layers), pos=site.pos)
     sites = [site, *(replace(site, component=name) for name in KEY_COMPONENTS[component])]
@@ -155,15 +166,17 @@ def read_keys(model: Transformer, queries: Queries, at: Site | str | None) -> Ke
     return Keys(component, site.pos, layers.clone(), experts, weights, hidden, resid.norm(dim=1))
 
 
-def key_site(model: Transformer, at: Site | str | None) -> tuple[Site, Component]:
+def key_site(model: Model, at: Site | str | None) -> tuple[Site, Component]:
     """The site at which keys are taken, at a single position, and whose matrix it is."""
-    site = as_site(("memory" if model.config.n_experts else "mlp") if at is None else at)
+    site = as_site(
+        ("memory" if backend_of(model).config.n_experts else "mlp") if at is None else at
+    )
     name = COMPONENTS.get(site.component, "")
     if not name.startswith(("memory.", "mlp.", "hook_mlp")):
         raise ValueError(f"Facts are located at a 'memory' or an 'mlp' site, not at {site}.")
     given = site.indices
     if given.keys() - {"step", "layer", "pos"} or not all(
-        isinstance(index, int) or (axis != "pos" and isinstance(index, tuple))
+        isinstance(index, int | PerQuery if axis == "pos" else int | tuple)
         for axis, index in given.items()
     ):
         raise ValueError(f"{site} may give only steps or layers, and a single position.")

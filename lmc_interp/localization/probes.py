@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lmc_interp.architectures.transformer import Transformer
-from lmc_interp.backends.native import Backend
+from lmc_interp.backends.base import Model
+from lmc_interp.backends.choice import backend_of
 from lmc_interp.data.graph import Fact
 from lmc_interp.data.queries import Queries
 from lmc_interp.engine.intervention import Cell
@@ -43,7 +43,7 @@ class ProbeSet:
 
 
 def confident_facts(
-    model: Transformer,
+    model: Model,
     n: int | None = None,
     *,
     min_probability: float = 0.9,
@@ -55,14 +55,16 @@ def confident_facts(
     They are ranked by their number of such queries, then by probability, and cut off at `n`.
     The margin is the gap in probability between the top two tokens.
     """
-    kg, atomic = model.graph, model.graph.split("atomic")
+    kg, atomic = backend_of(model).graph, backend_of(model).graph.split("atomic")
     if n is not None:
         require_count("n", n)
     chains = kg.split(split).tokens
     n_probes = kg.find(chains[:, 0], chains[:, 1]).bincount(minlength=len(atomic)).numpy()
     metrics = [correct(), probability(), Metric("margin", _margin)]
     with own_batches():
-        right, chance, margin = measure(Backend(model), atomic, [Cell()], 1, metrics)[:, 0].numpy()
+        right, chance, margin = measure(backend_of(model), atomic, [Cell()], 1, metrics)[
+            :, 0
+        ].numpy()
     gates = {
         "wrong": right == 0,
         "unsure": (chance < min_probability) | (margin < min_margin),

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from lmc_interp.architectures.transformer import Transformer
-from lmc_interp.backends.native import Backend
+from lmc_interp.backends.base import Model
+from lmc_interp.backends.choice import backend_of
 from lmc_interp.backends.resolve import steps_with
 from lmc_interp.data.graph import Fact
 from lmc_interp.data.queries import Queries, QueriesLike
@@ -19,7 +19,7 @@ from lmc_interp.sites import Site
 
 
 def routing(
-    model: Transformer,
+    model: Model,
     queries: QueriesLike | None = None,
     *interventions: Intervention,
     pos: int = -1,
@@ -29,8 +29,12 @@ def routing(
     Each row is a query and a step, with the dominant expert, its weight and most active row, the
     runner-up, and the fan-out: the effective number of experts, 1 / sum(weight²).
     """
-    checked = model.graph.split("atomic") if queries is None else Backend(model).queries(queries)
-    steps = steps_with(model, "memory")
+    checked = (
+        backend_of(model).graph.split("atomic")
+        if queries is None
+        else backend_of(model).queries(queries)
+    )
+    steps = steps_with(backend_of(model), "memory")
     names = ("expert_ids", "expert_weights", "expert_hidden")
     sites = [Site(name, step=steps, pos=pos) for name in names]
     ids, weights, hidden = (
@@ -49,9 +53,9 @@ def routing(
     return pd.DataFrame({name: c.numpy() for name, c in columns.items()}, index).reset_index()
 
 
-def co_residents(model: Transformer, fact: Fact, *, at: Site | str = "memory") -> pd.DataFrame:
+def co_residents(model: Model, fact: Fact, *, at: Site | str = "memory") -> pd.DataFrame:
     """The other facts with the same dominant expert, by falling cosine of their hidden vectors."""
-    kg, atomic = model.graph, model.graph.split("atomic")
+    kg, atomic = backend_of(model).graph, backend_of(model).graph.split("atomic")
     [row] = kg.rows_of(fact).tolist()
     keys = read_keys(model, atomic, at)
     if keys.component != "memory":
@@ -67,7 +71,7 @@ def co_residents(model: Transformer, fact: Fact, *, at: Site | str = "memory") -
     return pd.DataFrame(table).sort_values("cosine", ascending=False, ignore_index=True)
 
 
-def reuse(model: Transformer, queries: QueriesLike, *, seed: int = 0) -> pd.DataFrame:
+def reuse(model: Model, queries: QueriesLike, *, seed: int = 0) -> pd.DataFrame:
     """Whether 2-hop queries read their second fact where its direct query does (§5).
 
     At each read, the answer position's dominant expert (level "expert"), or its expert and most
@@ -76,7 +80,7 @@ def reuse(model: Transformer, queries: QueriesLike, *, seed: int = 0) -> pd.Data
     relation" and another entity, or a "random fact". A router that keys on the relation alone
     gives reuse at the expert level for free, which the first control shows.
     """
-    kg, checked = model.graph, Backend(model).queries(queries)
+    kg, checked = backend_of(model).graph, backend_of(model).queries(queries)
     generator = torch.Generator().manual_seed(seed)
     second = kg.find(checked.bridges, checked.tokens[:, -1])
     for row in (second < 0).nonzero()[:1, 0].tolist():
@@ -91,7 +95,7 @@ def reuse(model: Transformer, queries: QueriesLike, *, seed: int = 0) -> pd.Data
     distinct, inverse = everyone.clamp(min=0).unique(return_inverse=True)
     experts, rows = _address(model, kg.split("atomic")[distinct], Site("memory"))
     table = {}
-    for step in steps_with(model, "memory"):
+    for step in steps_with(backend_of(model), "memory"):
         own_expert, own_row = _address(model, checked, Site("memory", step=step))
         same_expert = experts[inverse] == own_expert
         levels = {"expert": same_expert, "row": same_expert & (rows[inverse] == own_row)}
@@ -103,7 +107,7 @@ def reuse(model: Transformer, queries: QueriesLike, *, seed: int = 0) -> pd.Data
     )
 
 
-def _address(model: Transformer, queries: Queries, at: Site) -> tuple[Tensor, Tensor]:
+def _address(model: Model, queries: Queries, at: Site) -> tuple[Tensor, Tensor]:
     keys = read_keys(model, queries, at)
     return keys.experts, keys.top_rows(1)[:, 0]
 

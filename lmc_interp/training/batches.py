@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from einops import repeat
 from jaxtyping import Int
 from torch import Tensor
 
-from lmc_interp.architectures.layout import Tree
-from lmc_interp.data.graph import KnowledgeGraph
+from lmc_interp.architectures.layout import Layout, Tree
+from lmc_interp.data.graph import KnowledgeGraph, split_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +17,10 @@ class Packing:
 
     Attributes:
         groups: Groups per batch. Each holds an entity and a first relation (an atomic query).
-        compositions: Training compositions per group, which continue that query.
-        extra_facts: Further atomic queries of that entity per group. OOD facts come only so.
+        compositions: Longest training chains per group, which continue that query. Every
+            shorter chain within one is a query too.
+        extra_facts: Further atomic queries per group. OOD facts come only so. They are of the
+            group's entity if that reaches all facts evenly, as in a generated graph.
     """
 
     groups: int = 64
@@ -29,45 +30,80 @@ class Packing:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """One token per entity, then one per query: the last token of that query."""
+    """Tokens whose last ones, counted through all rows, each have an answer."""
 
-    tokens: Int[Tensor, "1 token"]
-    layout: Tree
+    tokens: Int[Tensor, "row token"]
+    layout: Layout
     answers: Int[Tensor, " query"]
 
 
 class Batches:
-    """The batch of every step. It depends on the seed and the step alone, so runs can resume."""
+    """The batch of every step. It depends on the seed and the step alone, so runs can resume.
+
+    Args:
+        share: Which of each batch's groups this process takes.
+    """
 
     def __init__(
-        self, kg: KnowledgeGraph, packing: Packing, seed: int, device: torch.device
+        self,
+        kg: KnowledgeGraph,
+        packing: Packing,
+        seed: int,
+        device: torch.device,
+        share: slice = slice(None),
     ) -> None:
-        self.packing, self.seed, self.device = packing, seed, device
-        self.layout = _layout(packing, device)
-        train = kg.split("train")
-        first_facts = kg.find(train.tokens[:, 0], train.tokens[:, 1]).numpy()
+        self.packing, self.seed, self.device, self.share = packing, seed, device, share
+        train = kg.split(split_name("train", kg.hops))
+        facts = train.facts_used.numpy()
         # Shuffled within each first fact, so that no run of continuations is special.
-        order = np.lexsort((np.random.default_rng(seed).random(len(train)), first_facts))
-        self.first_facts = first_facts[order]
-        self.chains = torch.column_stack([train.tokens, train.answers]).numpy()[order]
+        self.chains = facts[
+            np.lexsort((np.random.default_rng(seed).random(len(train)), facts[:, 0]))
+        ]
+        self.first_facts = self.chains[:, 0].copy()
         self.triples = kg.triples.numpy()
         self.heads = self.triples[:, 0].copy()
+        entities, degrees = np.unique(self.heads, return_counts=True)
+        self.is_even = np.ptp(degrees) == 0 and np.isin(entities, self.heads[facts[:, 0]]).all()
+        self.layout = self._layout()
 
     def __getitem__(self, step: int) -> Batch:
-        rng = np.random.default_rng([self.seed, step])
-        anchors = rng.integers(len(self.chains), size=self.packing.groups)
-        facts = self.first_facts[anchors]
-        entities = self.heads[facts]
-        extras = _draw_runs(self.heads, entities, self.packing.extra_facts, rng)
-        atomic = self.triples[np.concatenate([facts, extras])]
-        chains = self.chains[_draw_runs(self.first_facts, facts, self.packing.compositions, rng)]
-        tokens = np.concatenate([entities, atomic[:, 1], chains[:, 2]])
-        answers = np.concatenate([atomic[:, 2], chains[:, 3]])
-        return Batch(
-            torch.as_tensor(tokens[None], device=self.device),
-            self.layout,
-            torch.as_tensor(answers, device=self.device),
-        )
+        packing, rng = self.packing, np.random.default_rng([self.seed, step])
+        anchors = self.first_facts if len(self.chains) else np.arange(len(self.heads))
+        facts = anchors[rng.integers(len(anchors), size=packing.groups)]
+        if self.is_even:
+            extras = _draw_runs(self.heads, self.heads[facts], packing.extra_facts, rng)
+        else:
+            extras = rng.integers(len(self.heads), size=(packing.groups, packing.extra_facts))
+        by_hop = [facts, extras]
+        if len(self.chains):
+            chains = self.chains[_draw_runs(self.first_facts, facts, packing.compositions, rng)]
+            by_hop += list(np.moveaxis(chains[..., 1:], -1, 0))
+        by_hop = [rows[self.share].ravel() for rows in by_hop]
+        entities = self.heads[np.concatenate(by_hop[: 1 if self.is_even else 2])]
+        _, relations, answers = self.triples[np.concatenate(by_hop)].T
+        tokens = torch.as_tensor(np.concatenate([entities, relations])[None], device=self.device)
+        return Batch(tokens, self.layout, torch.as_tensor(answers.copy(), device=self.device))
+
+    def _layout(self) -> Tree:
+        """One token per entity, then one per query: the last token of that query."""
+        packing, paths = self.packing, []
+
+        def after(earlier: Int[Tensor, "token pos"]) -> Int[Tensor, "token pos+1"]:
+            start = sum(map(len, paths))
+            paths.append(torch.column_stack([earlier, start + torch.arange(len(earlier))]))
+            return paths[-1]
+
+        entities = after(torch.empty(len(range(packing.groups)[self.share]), 0, dtype=torch.long))
+        extras = entities.repeat_interleave(packing.extra_facts, dim=0)
+        extras = extras if self.is_even else after(extras[:, :0])
+        chains = after(entities).repeat_interleave(packing.compositions, dim=0)
+        after(extras)
+        for _ in range(self.chains.shape[1] - 1 if len(self.chains) else 0):
+            chains = after(chains)
+        width = torch.arange(paths[-1].shape[1])
+        context = torch.cat([path[:, width.clamp(max=path.shape[1] - 1)] for path in paths])
+        positions = torch.cat([torch.full((len(path),), path.shape[1] - 1) for path in paths])
+        return Tree(positions[None].to(self.device), context.to(self.device))
 
 
 def _draw_runs(
@@ -75,19 +111,8 @@ def _draw_runs(
     keys: Int[np.ndarray, " group"],
     length: int,
     rng: np.random.Generator,
-) -> Int[np.ndarray, " drawn"]:
+) -> Int[np.ndarray, "group length"]:
     """For each key, `length` consecutive rows that have it, from a random start and wrapping."""
     starts = np.searchsorted(sorted_keys, keys)[:, None]
     sizes = np.searchsorted(sorted_keys, keys, side="right")[:, None] - starts
-    return (starts + (rng.integers(sizes) + np.arange(length)) % sizes).ravel()
-
-
-def _layout(packing: Packing, device: torch.device) -> Tree:
-    group = torch.arange(packing.groups)
-    counts = [1, 1, packing.extra_facts, packing.compositions]
-    entity = torch.cat([repeat(group, "group -> (group n)", n=n) for n in counts])
-    positions = torch.tensor([0, 1, 1, 2]).repeat_interleave(torch.tensor(counts) * len(group))
-    itself = torch.arange(len(entity))
-    relation = torch.where(positions == 2, len(group) + entity, itself)
-    context = torch.column_stack([entity, relation, itself])
-    return Tree(positions[None].to(device), context.to(device))
+    return starts + (rng.integers(sizes) + np.arange(length)) % sizes

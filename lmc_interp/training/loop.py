@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +12,17 @@ from tqdm.auto import tqdm
 from lmc_interp.architectures.config import Config, get_config
 from lmc_interp.architectures.history import History
 from lmc_interp.architectures.transformer import Transformer
-from lmc_interp.data.graph import SPLITS, KnowledgeGraph
-from lmc_interp.data.synthetic import generate_graph
-from lmc_interp.engine.sweep import accuracy
-from lmc_interp.errors import unknown
-from lmc_interp.training.batches import Batches, Packing
+from lmc_interp.data.graph import KnowledgeGraph
+from lmc_interp.training.graph_task import GraphTask, graph_of
 from lmc_interp.training.objective import Objective
 from lmc_interp.training.optimizers import Optimizers
 from lmc_interp.training.recipe import Recipe, read_recipe
+from lmc_interp.training.team import Team
+from lmc_interp.training.text_task import TextTask
 from lmc_interp.zoo import store
 from lmc_interp.zoo.checkpoint import load, snapshot_folder, write_model
 
 Callback = Callable[[Transformer, Mapping[str, float]], bool | None]
-
-EVAL_QUERIES = 1000
 
 
 def train(
@@ -42,6 +38,8 @@ def train(
 ) -> Transformer:
     """Train a model. `model.history` has its curve and grokking onset.
 
+    Under `accelerate launch`, the processes share each batch.
+
     Args:
         recipe: A shipped recipe's name, a TOML file or a `Recipe`.
         out: A folder that gets a checkpoint at every evaluation. If it holds one of this recipe,
@@ -56,53 +54,53 @@ def train(
     """
     recipe = read_recipe(recipe, **changes)
     config = get_config(recipe.model, **recipe.config)
-    if kg is None:
-        kg = _graph_of(recipe)
+    team = Team(device)
+    task: GraphTask | TextTask
+    if recipe.text is not None:
+        if kg is not None or recipe.graph or recipe.stop_at_ood is not None:
+            raise ValueError("A recipe with `text` takes neither a graph nor stop_at_ood.")
+        task = TextTask(recipe, config, team)
     else:
-        recipe = recipe.model_copy(update={"graph": {}})  # Or it would describe another graph.
+        if kg is not None:  # Or the recipe would describe another graph.
+            recipe = recipe.model_copy(update={"graph": {}})
+        kg = kg or graph_of(recipe)
+        task = GraphTask(recipe, kg, team)
     folder = None if out is None else Path(out).expanduser()
     with torch.inference_mode(False), torch.enable_grad(), _denormals_flushed():
-        model, optimizers = _start(recipe, config, kg, folder, _available(device))
-        packing = Packing(
-            groups=recipe.groups, compositions=recipe.compositions, extra_facts=recipe.extra_facts
-        )
-        batches = Batches(kg, packing, recipe.seed, model.device)
-        objective = Objective(model, recipe, compile=compile)
+        model, optimizers = _start(recipe, config, kg, folder, team.device)
+        objective = team.joined(Objective(model, recipe, compile=compile, averaged=team.mean))
         start = model.history.step
-        steps = range(start + 1, recipe.steps + 1)
-        with tqdm(steps, initial=start, total=recipe.steps, disable=not progress) as bar:
+        steps = range(start + 1, 1 + (start if _has_crossed(model, recipe) else recipe.steps))
+        hidden = not (progress and team.is_leader)
+        with tqdm(steps, initial=start, total=recipe.steps, disable=hidden) as bar:
             for step in bar:
-                loss = objective(batches[step])
+                loss = objective(task.batch(step))
                 loss.backward()
                 optimizers.step(step - 1)
                 snapshot = recipe.snapshot_every and step % recipe.snapshot_every == 0
                 if step % recipe.eval_every and step < recipe.steps and not snapshot:
                     continue
-                row = _evaluate(model, recipe, step, loss.item())
-                bar.set_postfix({name: f"{row[name]:.3f}" for name in ("loss", *SPLITS)})
-                if folder is not None:
+                row = _evaluate(model, recipe, task, step, team.mean(loss.detach()).item())
+                bar.set_postfix({name: f"{row[name]:.3f}" for name in ("loss", *task.measures)})
+                if folder is not None and team.is_leader:
                     _save(model, optimizers, folder, snapshot=bool(snapshot))
-                if callback is not None and callback(model, dict(row)) is True:
+                stopped = callback is not None and callback(model, dict(row)) is True
+                if team.any(stopped or _has_crossed(model, recipe)):
                     break
     return model
 
 
-def _graph_of(recipe: Recipe) -> KnowledgeGraph:
-    settings = signature(generate_graph).parameters
-    for name in recipe.graph.keys() - settings.keys():
-        raise unknown("graph setting", name, settings)
-    return generate_graph(**recipe.graph)  # type: ignore[arg-type]
-
-
-def _available(device: str | torch.device) -> torch.device:
-    device = torch.device(device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError("Torch finds no CUDA device here. Train with device='cpu'.")
-    return device
+def _has_crossed(model: Transformer, recipe: Recipe) -> bool:
+    goal, evaluations = recipe.stop_at_ood, model.history.evaluations
+    return goal is not None and bool(evaluations) and evaluations[-1]["ood"] > goal
 
 
 def _start(
-    recipe: Recipe, config: Config, kg: KnowledgeGraph, folder: Path | None, device: torch.device
+    recipe: Recipe,
+    config: Config,
+    kg: KnowledgeGraph | None,
+    folder: Path | None,
+    device: torch.device,
 ) -> tuple[Transformer, Optimizers]:
     """A new model and optimizers, or those of the checkpoint in the folder."""
     fields = recipe.model_dump(mode="json")
@@ -113,15 +111,18 @@ def _start(
         return model, Optimizers(model, recipe)
 
     model, manifest = load(folder, device=device), store.read_manifest(folder)
-    saved = model.history.recipe or {}
+    saved = Recipe(**model.history.recipe).model_dump(mode="json") if model.history.recipe else {}
+    # The graph itself is compared, so its file may move. A constant rate may run for longer.
+    free = {"graph"} | ({"steps"} if _can_be_extended(model, recipe, manifest) else set())
     differences = [
         f"{name} is {saved.get(name)!r} there and {value!r} here"
         for name, value in fields.items()
-        if saved.get(name) != value
+        if saved.get(name) != value and name not in free
     ]
     if differences or model.kg != kg or model.config != config or model.history.edits:
         cause = "; ".join(differences[:3]) or "its graph, config or edits differ"
         raise FileExistsError(f"{folder} holds another run: {cause}. Choose a new folder.")
+    model.history = replace(model.history, recipe=fields)
     optimizers = Optimizers(model, recipe)
     if model.history.step < recipe.steps:
         if "optimizer" not in manifest["files"]:
@@ -130,20 +131,22 @@ def _start(
     return model, optimizers
 
 
-def _evaluate(model: Transformer, recipe: Recipe, step: int, loss: float) -> dict[str, float]:
-    """Add a row to the curve. The last one is of the weights as stored, on the whole splits."""
+def _can_be_extended(model: Transformer, recipe: Recipe, manifest: Mapping[str, Any]) -> bool:
+    resumable = "optimizer" in manifest["files"] and model.history.step < recipe.steps
+    return resumable and not recipe.decay_fraction
+
+
+def _evaluate(
+    model: Transformer, recipe: Recipe, task: GraphTask | TextTask, step: int, loss: float
+) -> dict[str, float]:
+    """Add a row to the curve. The last one is of the weights as stored, on all the data."""
     if not torch.tensor(loss).isfinite():
         raise FloatingPointError(f"The loss is {loss} at step {step}. Lower the learning rate.")
     last = step == recipe.steps
     if last:
         for parameter in model.parameters():
             parameter.data.copy_(parameter.data.to(getattr(torch, recipe.stored_as)))
-    row = {"step": step, "lr": recipe.lr_at(step - 1), "loss": loss}
-    for split in SPLITS:
-        queries = model.graph.split(split)
-        sample = torch.randperm(len(queries), generator=torch.Generator().manual_seed(0))
-        rate = accuracy(model, queries if last else queries[sample[:EVAL_QUERIES].sort().values])
-        row |= {split: rate.value, f"n_{split}": rate.total}
+    row = {"step": step, "lr": recipe.lr_at(step - 1), "loss": loss, **task.evaluate(model, last)}
     evaluations = (*model.history.evaluations, row)
     model.history = replace(model.history, step=step, evaluations=evaluations)
     return row

@@ -1,11 +1,12 @@
 """The training loss of a packed batch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from lmc_interp.architectures.block import Block
 from lmc_interp.architectures.layers import Residual
@@ -15,14 +16,25 @@ from lmc_interp.training.batches import Batch
 from lmc_interp.training.recipe import Recipe
 
 
-class Objective:
-    """Cross-entropy on the answers over the full vocabulary, plus the router's balance loss.
+class Objective(nn.Module):
+    """Cross-entropy on the answers over the full vocabulary, plus the recipe's further losses.
 
     It runs a twin of the model with the same parameters, so the model itself gets no hook.
+
+    Args:
+        averaged: Takes a mean over the processes that share a batch.
     """
 
-    def __init__(self, model: Transformer, recipe: Recipe, *, compile: bool = False) -> None:
-        self.recipe = recipe
+    def __init__(
+        self,
+        model: Transformer,
+        recipe: Recipe,
+        *,
+        compile: bool = False,
+        averaged: Callable[[Tensor], Tensor] = lambda own: own,
+    ) -> None:
+        super().__init__()
+        self.recipe, self.averaged = recipe, averaged
         self.twin = Transformer(model.config, model.kg, weights=dict(model.named_parameters()))
         # Every layer runs the same compiled graph. The memory stays eager: its shapes vary.
         self.layer = torch.compile(_layer, dynamic=False) if compile else _layer
@@ -30,34 +42,41 @@ class Objective:
         for layer in model.config.memory_layers:
             self.twin.blocks[layer].memory.router.register_forward_hook(self._keep_router_logits)
 
-    def __call__(self, batch: Batch) -> Float[Tensor, ""]:
+    def forward(self, batch: Batch) -> Float[Tensor, ""]:
         half = self.recipe.precision == "bfloat16"
         with torch.autocast(batch.tokens.device.type, torch.bfloat16, enabled=half):
-            loss = F.cross_entropy(self.logits(batch), batch.answers)
+            *earlier, loss = (F.cross_entropy(each, batch.answers) for each in self.logits(batch))
+        if earlier:
+            loss = loss + self.recipe.step_loss * torch.stack(earlier).mean()
         if self.router_logits:
-            loss = loss + self.recipe.balance * _imbalance(torch.cat(self.router_logits))
+            loss = loss + self.recipe.balance * self._imbalance(torch.stack(self.router_logits))
         return loss
 
-    def logits(self, batch: Batch) -> Float[Tensor, "query d_vocab"]:
-        """The answer logits of every query in the batch."""
+    def logits(self, batch: Batch) -> list[Float[Tensor, "query d_vocab"]]:
+        """The answer logits of every query: after each step if that has a loss, and at the end."""
+        twin, latents = self.twin, []
         self.router_logits.clear()
-        resid = self.twin.add_embeddings(batch.tokens, batch.layout)
-        for block in self.twin.blocks:
+        resid = twin.add_embeddings(batch.tokens, batch.layout)
+        for done, block in enumerate(twin.blocks, start=1):
             resid = self.layer(block, resid, batch.layout)
+            ends_a_step = done % twin.config.layers_per_step == 0 and done < len(twin.blocks)
+            if self.recipe.step_loss and ends_a_step:
+                latents.append(resid)
             if block.reads_memory:
                 resid = block.add_memory(resid, batch.layout)
-        return self.twin.unembed(self.twin.ln_final(resid[0, -len(batch.answers) :]))
+        answering = (each.flatten(end_dim=1)[-len(batch.answers) :] for each in (*latents, resid))
+        return [twin.unembed(twin.ln_final(each)) for each in answering]
 
     def _keep_router_logits(self, _: Any, inputs: Any, logits: Tensor) -> None:
-        self.router_logits.append(logits)
+        self.router_logits.append(logits.flatten(end_dim=1))
+
+    def _imbalance(self, logits: Float[Tensor, "read token expert"]) -> Float[Tensor, ""]:
+        """The Switch Transformer's loss (Fedus et al., arXiv 2101.03961): 1 for an even load."""
+        n_experts = logits.shape[-1]
+        load = F.one_hot(logits.max(dim=-1).indices, n_experts).to(logits).mean(dim=1)
+        shares = logits.softmax(dim=-1).mean(dim=1)
+        return n_experts * (self.averaged(load) * shares).sum(dim=-1).mean()
 
 
 def _layer(block: Block, resid: Residual, layout: Layout) -> Residual:
     return block.add_mlp(block.add_attention(resid, layout), layout)
-
-
-def _imbalance(logits: Float[Tensor, "read token expert"]) -> Float[Tensor, ""]:
-    """The Switch Transformer's loss (Fedus et al., arXiv 2101.03961): 1 when the load is even."""
-    n_experts = logits.shape[-1]
-    load = F.one_hot(logits.max(dim=-1).indices, n_experts).to(logits).mean(dim=1)
-    return n_experts * (load * logits.softmax(dim=-1).mean(dim=1)).sum(dim=-1).mean()

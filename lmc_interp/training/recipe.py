@@ -11,6 +11,24 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from lmc_interp.errors import unknown
 from lmc_interp.zoo.catalogue import recipe_files
 
+_STALE_AFTER = {
+    "file": ("entities", "relations", "degree", "phi", "seed"),
+    "files": ("dataset",),
+    "dataset": ("files",),
+}
+
+
+class Text(BaseModel):
+    """A corpus for language modelling: a dataset's name, or text files with a document per line."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    dataset: str | None = None
+    files: tuple[str, ...] = ()
+    tokenizer: str = "openai-community/gpt2"
+    batch: int = Field(16, ge=1)
+    validation_fraction: float = Field(0.0005, gt=0, lt=1)
+
 
 class Recipe(BaseModel):
     """A training run. The defaults are the paper's Table 7; see docs/training.md for each field."""
@@ -19,9 +37,11 @@ class Recipe(BaseModel):
 
     model: str
     config: dict[str, Any] = {}
-    graph: dict[str, int | float] = {}
+    graph: dict[str, Any] = {}
+    text: Text | None = None
     seed: int = Field(0, ge=0)
     steps: int = Field(ge=1)
+    stop_at_ood: float | None = Field(None, ge=0, lt=1)
 
     optimizer: Literal["adamw", "muon"] = "adamw"
     lr: float = Field(1e-4, gt=0)
@@ -31,6 +51,7 @@ class Recipe(BaseModel):
     warmup_steps: int = Field(2000, ge=0)
     decay_fraction: float = Field(0.0, ge=0, le=1)
     balance: float = Field(0.0, ge=0)
+    step_loss: float = Field(0.0, ge=0)
 
     groups: int = Field(64, ge=1)
     compositions: int = Field(8, ge=1)
@@ -51,12 +72,10 @@ class Recipe(BaseModel):
 def read_recipe(source: str | Path | Recipe, **changes: Any) -> Recipe:
     """A recipe from a shipped name or a TOML file, with any fields changed.
 
-    Changes to `config` and `graph` are merged into what the recipe has there.
+    Changes to `config`, `graph` and `text` are merged into what the recipe has there.
     """
-    fields = source.model_dump() if isinstance(source, Recipe) else _read_toml(source)
-    for name, value in changes.items():
-        merge = isinstance(value, dict) and isinstance(fields.get(name), dict)
-        fields[name] = fields[name] | value if merge else value
+    fields = source.model_dump() if isinstance(source, Recipe) else _read_toml(source, ())
+    fields = _changed(fields, changes)
     for name in fields.keys() - Recipe.model_fields.keys():
         raise unknown("recipe field", name, Recipe.model_fields)
     try:
@@ -66,12 +85,29 @@ def read_recipe(source: str | Path | Recipe, **changes: Any) -> Recipe:
         raise ValueError(f"The recipe is not valid. {'; '.join(faults)}.") from None
 
 
-def _read_toml(source: str | Path) -> dict[str, Any]:
-    shipped = recipe_files()
-    file = shipped.get(source, Path(source)) if isinstance(source, str) else source
+def _changed(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    changed = fields | changes
+    for name, value in changes.items():
+        if isinstance(value, dict) and isinstance(fields.get(name), dict):
+            # Data from elsewhere replaces the settings that only the old source had.
+            stale = _STALE_AFTER.keys() & value.keys()
+            dropped = {key for source in stale for key in _STALE_AFTER[source]}
+            changed[name] = {k: v for k, v in fields[name].items() if k not in dropped} | value
+    return changed
+
+
+def _read_toml(source: str | Path, derived: tuple[Path, ...]) -> dict[str, Any]:
+    shipped, beside = recipe_files(), derived[-1].parent if derived else Path()
+    file = beside / Path(source).expanduser()
+    file = shipped.get(source, file) if isinstance(source, str) else file
     if not file.is_file():
         raise unknown("recipe (or file)", str(source), shipped)
+    if file.resolve() in derived:
+        raise ValueError(f"{file} is its own base.")
     try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        fields = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"{file} is not a TOML file in UTF-8: {error}") from None
+    if "base" not in fields:
+        return fields
+    return _changed(_read_toml(str(fields.pop("base")), (*derived, file.resolve())), fields)

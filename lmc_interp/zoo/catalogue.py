@@ -12,7 +12,7 @@ def _root() -> Path:
 
 def recipe_files() -> dict[str, Path]:
     """Each shipped recipe by name."""
-    return {file.stem: file for file in sorted(_root().glob("*.toml"))}
+    return {file.stem: file for file in sorted(_root().rglob("*.toml"))}
 
 
 def model_folders() -> dict[str, dict[int, Path]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from lmc_interp.architectures.config import Config
 from lmc_interp.architectures.history import History
 from lmc_interp.architectures.transformer import Transformer
-from lmc_interp.data.graph import CHAIN_SPLITS, KnowledgeGraph
+from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.vocabulary import Vocabulary
 from lmc_interp.errors import unknown
 from lmc_interp.zoo import store
@@ -28,7 +28,7 @@ def load(
     """A trained model with its graph, in eval mode. Nothing is downloaded and no pickle is read.
 
     Args:
-        source: "dense", "loop", "dense-mem" or "lmc"; or a folder from `save` or `train`.
+        source: A name from `models()`, such as "lmc"; or a folder from `save` or `train`.
         seed: Which run of a shipped model; 0 by default.
         step: The snapshot of a training run that was taken after this many steps.
         device: Where to put the weights.
@@ -129,7 +129,7 @@ def _graph_tensors(kg: KnowledgeGraph) -> dict[str, Tensor]:
 
 def _graph_from(folder: Path, manifest: dict[str, Any]) -> KnowledgeGraph:
     tables = store.read_part(folder, manifest, "graph")
-    chains = {name: tables[name].long() for name in CHAIN_SPLITS}
+    chains = {name: tables[name].long() for name in tables.keys() - {"triples", "is_ood"}}
     vocab = Vocabulary(manifest["graph"]["entities"], manifest["graph"]["relations"])
     return KnowledgeGraph(vocab, tables["triples"].long(), tables["is_ood"], chains)
 

@@ -6,7 +6,6 @@ whenever a save is cut short, the manifest in the folder describes a whole check
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +13,8 @@ from typing import Any
 
 import safetensors.torch
 from torch import Tensor
+
+from lmc_interp.atomic import replace_file
 
 MANIFEST = "checkpoint.json"
 FORMAT = "lmc_interp"
@@ -43,8 +44,8 @@ def write(
         )
     folder.mkdir(parents=True, exist_ok=True)
     for part, content in contents.items():
-        _replace(folder / files[part], content)
-    _replace(folder / MANIFEST, f"{text}\n".encode())
+        replace_file(folder / files[part], content)
+    replace_file(folder / MANIFEST, f"{text}\n".encode())
     for name in set(replaced["files"].values() if replaced else ()) - set(files.values()):
         (folder / name).unlink(missing_ok=True)
 
@@ -86,15 +87,3 @@ def read_part(folder: Path, manifest: Mapping[str, Any], part: str) -> dict[str,
 
 def _file_name(part: str, content: bytes) -> str:
     return f"{part}-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
-
-
-def _replace(file: Path, content: bytes) -> None:
-    partial = file.with_name(f".{file.name}.partial")
-    try:
-        with partial.open("wb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -83,7 +83,7 @@ def test_bridge_pairs_share_only_the_second_relation(kg):
         (lambda kg: kg.bridge_pairs(10_000), "has only"),
         (lambda kg: kg.rows_of(tiny_graph(1).facts), "is not a fact of this graph"),
         (lambda kg: li.Pairs(kg.split("id")[:2], kg.split("id")[:3]), "2 recipients but 3 donors"),
-        (lambda kg: Vocabulary(["a"], ["a"]), "names two tokens"),
+        (lambda kg: Vocabulary(["a", "a"], ["r"]), "names two tokens"),
     ],
 )
 def test_bad_input_names_its_cause(kg, call, message):

@@ -50,7 +50,7 @@ def test_packed_batches_give_the_logits_of_unpacked_ones(model, kg):
     queries = unpacked(batch, kg)
     assert queries.lengths.bincount().tolist() == [0, 0, 15, 15]
     assert queries.answers.equal(batch.answers)
-    close(Objective(model, RECIPE).logits(batch), last_logits(model, queries))
+    close(Objective(model, RECIPE).logits(batch)[-1], last_logits(model, queries))
 
 
 def test_batches_hold_every_fact_and_training_composition_and_nothing_else(kg):
@@ -167,7 +167,7 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(tmp_path):
 def test_the_command_trains_from_a_file_saved_on_windows(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.toml").write_text(TOML, encoding="utf-8-sig", newline="\r\n")
-    main(["train", "mine.toml", "--seed", "3"])
+    main(["train", "mine.toml", "--seeds", "3"])
     assert "atomic: " in capsys.readouterr().out
     assert li.load("runs/mine/seed-3").history.recipe["seed"] == 3
     with pytest.raises(SystemExit, match="Unknown recipe"):

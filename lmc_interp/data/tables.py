@@ -1,0 +1,83 @@
+"""From a table of names to token ids."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from lmc_interp.data.chains import Triples
+from lmc_interp.data.vocabulary import Vocabulary
+from lmc_interp.errors import unknown
+
+ROLES = ("head", "relation", "tail")
+_TITLES = {
+    "head": "head h subject subj sub s source src from entity1 node1",
+    "relation": "relation r rel predicate pred p property relationship edge",
+    "tail": "tail t object obj o target dst destination to entity2 node2",
+}
+_ROLE_OF = {title: role for role, titles in _TITLES.items() for title in titles.split()}
+
+
+def plain(title: object) -> str:
+    """A column's title without its case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", str(title).casefold())
+
+
+def role_positions(titles: Sequence[object], columns: Sequence[str] | None) -> list[int] | None:
+    """Where the head, relation and tail stand among these titles, if they make that plain."""
+    given = [plain(title) for title in titles]
+    if columns is not None:
+        if isinstance(columns, str) or len(set(columns)) != len(ROLES):
+            raise ValueError(f"`columns` names the head, relation and tail, not {columns!r}.")
+        found, wanted = given, [plain(name) for name in columns]
+    else:
+        # "Head entity" and "relation_name" mean what their first word does.
+        bare = [re.sub(r"(?<=....)(entity|name|label|type|id)$", "", title) for title in given]
+        found, wanted = [_ROLE_OF.get(title, "") for title in bare], list(ROLES)
+    if all(found.count(name) == 1 for name in wanted):
+        return [found.index(name) for name in wanted]
+    return None
+
+
+def triple_columns(table: pd.DataFrame, columns: Sequence[str] | None) -> pd.DataFrame:
+    """The head, relation and tail columns, under those names."""
+    if not isinstance(table, pd.DataFrame):
+        raise TypeError(f"Expected a DataFrame, not {type(table).__name__}.")
+    if table.empty:
+        raise ValueError("There are no triples.")
+    titles = list(table.columns)
+    positions = [0, 1, 2] if columns is None and titles == [0, 1, 2] else None
+    positions = positions or role_positions(titles, columns)
+    if positions is None:
+        for name in columns or ():
+            if plain(name) not in map(plain, titles):
+                raise unknown("column", name, titles)
+        raise ValueError(
+            f"It is not plain which of the columns {titles} are the head, relation and tail. "
+            "Name them, in that order, with columns=[...]."
+        )
+    return table.iloc[:, positions].set_axis(ROLES, axis=1)
+
+
+def numbered(table: pd.DataFrame) -> tuple[Vocabulary, Triples]:
+    """The names in alphabetical order, and the distinct triples of their ids, sorted."""
+    heads, relations, tails = (_names(table[role]) for role in ROLES)
+    entity_ids, entities = pd.concat([heads, tails]).factorize(sort=True)
+    relation_ids, relation_names = relations.factorize(sort=True)
+    head_ids, tail_ids = np.split(entity_ids, 2)
+    ids = pd.DataFrame(np.column_stack([head_ids, relation_ids + len(entities), tail_ids]))
+    triples = ids.drop_duplicates().sort_values([0, 1, 2]).to_numpy(np.int64, copy=True)
+    return Vocabulary(entities.tolist(), relation_names.tolist()), np.ascontiguousarray(triples)
+
+
+def _names(column: pd.Series) -> pd.Series:
+    if pd.api.types.is_float_dtype(column):  # A column of ids that once had a gap.
+        column = column.convert_dtypes()
+    names = column.astype("string").str.strip()
+    for row in column.index[names.fillna("").eq("").to_numpy(bool)][:1]:
+        raise ValueError(
+            f"Row {row} has no {column.name}. If pandas read a name such as NA as missing, read "
+            "the table with keep_default_na=False."
+        )
+    return names
