@@ -1,12 +1,17 @@
 """Locate, patch and edit facts in looped and memory-augmented transformers."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from lmc_interp import plot
 from lmc_interp.architectures.config import Config, get_config, register
 from lmc_interp.architectures.export import to_bridge
 from lmc_interp.architectures.gpt2 import from_gpt2
 from lmc_interp.architectures.transformer import Transformer, build
 from lmc_interp.backends.choice import queries
+from lmc_interp.backends.listing import site_table
 from lmc_interp.backends.looped import looped
+from lmc_interp.counting import Rate, rates
 from lmc_interp.data.graph import Fact, KnowledgeGraph
 from lmc_interp.data.queries import Pairs, Queries
 from lmc_interp.data.synthetic import generate_graph
@@ -30,7 +35,6 @@ from lmc_interp.engine.metrics import (
     probability,
 )
 from lmc_interp.engine.planner import memory_budget
-from lmc_interp.engine.rates import Rate, rates
 from lmc_interp.engine.result import Result
 from lmc_interp.engine.run import run
 from lmc_interp.engine.sweep import accuracy, sweep
@@ -55,6 +59,11 @@ from lmc_interp.training.grid import train_grid
 from lmc_interp.training.loop import train
 from lmc_interp.training.recipe import Recipe
 from lmc_interp.zoo.checkpoint import load, save
+from lmc_interp.zoo.runs import models
+
+if TYPE_CHECKING:
+    from lmc_interp import studies
+    from lmc_interp.widget import explore
 
 __all__ = [
     "ALL",
@@ -91,6 +100,7 @@ __all__ = [
     "edit_row",
     "edit_whitened",
     "expert_knockout",
+    "explore",
     "flips_to",
     "force",
     "from_gpt2",
@@ -108,6 +118,7 @@ __all__ = [
     "mean",
     "memory_budget",
     "memory_off",
+    "models",
     "noise",
     "patch",
     "per_query",
@@ -123,9 +134,20 @@ __all__ = [
     "run",
     "sample_edits",
     "save",
+    "site_table",
+    "studies",
     "suppress",
     "sweep",
     "to_bridge",
     "train",
     "train_grid",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # SciPy and ipywidgets are slow to import.
+    if name == "studies":
+        return import_module("lmc_interp.studies")
+    if name == "explore":
+        return import_module("lmc_interp.widget").explore
+    raise AttributeError(f"module 'lmc_interp' has no attribute {name!r}")

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from lmc_interp.engine.rates import Rate
 from lmc_interp.errors import require_count
 from lmc_interp.training.grid import train_grid
 from lmc_interp.zoo.checkpoint import load
@@ -98,9 +97,8 @@ def _train(options: argparse.Namespace, executor: Executor | None) -> None:
         if model.kg is None:
             print(f"perplexity: {last['perplexity']:.2f} on {last['n_perplexity']:,} tokens")
             continue
-        for split in model.kg.splits:
-            total = int(last[f"n_{split}"])
-            print(f"{split:>7}: {Rate(round(last[split] * total) if total else 0, total)}")
+        for split, rate in model.history.accuracy.items():
+            print(f"{split:>7}: {rate}")
         print(f"  onset: {'not reached' if onset is None else f'step {onset:,}'}")
         if options.edit_study:
             from lmc_interp.studies.edits import edit_report  # SciPy is slow to import.

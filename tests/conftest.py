@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 import lmc_interp as li
-from tests.helpers import CELLS, lively, tiny_config, tiny_graph
+from tests.helpers import CELLS, GPT2, lively, tiny_config, tiny_graph
 
 
 @pytest.fixture(scope="session")
@@ -41,3 +41,16 @@ def shipped():
 @pytest.fixture(params=CELLS)
 def trained(request, shipped):
     return shipped(request.param)
+
+
+@pytest.fixture(scope="session")
+def boot():
+    """Boots a TransformerBridge once. Tests must leave it as it is."""
+    from transformer_lens.model_bridge import TransformerBridge
+
+    return cache(lambda name: TransformerBridge.boot_transformers(name, device="cpu"))
+
+
+@pytest.fixture
+def gpt2(boot):
+    return boot(GPT2)

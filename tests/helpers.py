@@ -9,6 +9,7 @@ from lmc_interp.architectures.watching import watched
 
 CELLS = ("dense", "loop", "dense-mem", "lmc")
 TINY = {"d_model": 16, "n_heads": 2, "d_expert": 8}
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def tiny_graph(seed=0):
@@ -52,3 +53,11 @@ def is_hooked(model):
 def last_logits(model, queries):
     with torch.no_grad():
         return model(queries)[:, -1]
+
+
+def unpacked(batch, kg):
+    """Each query of a packed batch, by following its tokens' contexts."""
+    layout, tokens = batch.layout, batch.tokens[0]
+    ends = range(len(tokens) - len(batch.answers), len(tokens))
+    paths = [layout.context[end, : layout.positions[0, end] + 1] for end in ends]
+    return kg.queries([tuple(kg.vocab.decode(tokens[path])) for path in paths])

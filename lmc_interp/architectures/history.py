@@ -6,6 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from lmc_interp.counting import Rate
+
 ONSET_ACCURACY = 0.1
 
 
@@ -31,7 +33,19 @@ class History:
         return pd.DataFrame(list(self.evaluations) or {"step": []}).set_index("step")
 
     @property
+    def accuracy(self) -> dict[str, Rate]:
+        """Each split's accuracy at the last evaluation."""
+        return rates_in(self.evaluations[-1]) if self.evaluations else {}
+
+    @property
     def onset(self) -> int | None:
         """The first evaluated step with OOD accuracy above 0.1; None if there is none."""
         crossed = (row["step"] for row in self.evaluations if row.get("ood", 0) > ONSET_ACCURACY)
         return next(map(int, crossed), None)
+
+
+def rates_in(row: Mapping[str, float]) -> dict[str, Rate]:
+    """The accuracies in a row of a curve, with their counts."""
+    totals = {name: int(row[f"n_{name}"]) for name in row if f"n_{name}" in row}
+    totals.pop("perplexity", None)
+    return {name: Rate(round(row[name] * n) if n else 0, n) for name, n in totals.items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Literal, Self
 
+import pandas as pd
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
@@ -88,6 +89,21 @@ class Transformer(LensModel):
         memory = f"{config.n_experts} experts" if config.n_experts else "no memory"
         size = self.n_parameters
         return f"Transformer({depth}, {memory}, d_model {config.d_model}, {size:,} parameters)"
+
+    def _repr_html_(self) -> str:
+        if not self.history.evaluations or self.kg is None or self.history.edits:
+            edits = f" with {len(self.history.edits):,} baked edits" * bool(self.history.edits)
+            return f"<p>{self!r}{edits}</p>"
+        scores = {name: [str(rate)] for name, rate in self.history.accuracy.items()}
+        table = pd.DataFrame(scores, index=[f"accuracy at step {self.history.step:,}"])
+        return f"<p>{self!r}</p>{table.to_html()}"
+
+    @property
+    def sites(self) -> pd.DataFrame:
+        """What can be hooked: each component with its hook name, layers, steps and axes."""
+        from lmc_interp.backends.listing import site_table  # It builds on this class.
+
+        return site_table(self)
 
     @property
     def n_parameters(self) -> int:

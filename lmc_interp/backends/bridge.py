@@ -30,7 +30,8 @@ class BridgeBackend(TextBackend):
     kind = "a TransformerBridge"
 
     def __init__(self, model: Model) -> None:
-        super().__init__(model, model, model.tokenizer)
+        # The wrapped model is not among the bridge's own modules.
+        super().__init__(model, nn.ModuleList([model, model.original_model]), model.tokenizer)
         if not hasattr(model, "blocks") or not hasattr(model, "unembed"):
             raise ValueError("Only a bridge with one stack of `blocks` and an `unembed` will do.")
         self.cfg, self.d_vocab = model.cfg, model.cfg.d_vocab
@@ -80,7 +81,7 @@ class BridgeBackend(TextBackend):
 
     @cached_property
     def is_watched(self) -> bool:
-        return any(_has_foreign_hook(module) for module in self.model.modules() if watched(module))
+        return any(_has_foreign_hook(module) for module in self.module.modules() if watched(module))
 
     def forward(
         self, queries: Queries, hooks: Sequence[tuple[str, Hook]], last_stage: int | None = None
@@ -98,7 +99,7 @@ class BridgeBackend(TextBackend):
         if hidden and last_stage is not None and last_stage <= 2 * len(self.blocks):
             options["stop_at_layer"] = (last_stage + 1) // 2
         with ExitStack() as stack:
-            stack.enter_context(evaluating(self.model))
+            stack.enter_context(evaluating(self.module))
             self._attach(stack, [(n, partial(checked, i)) for i, (n, _) in enumerate(hooks)])
             if hidden and not any("unembed" in name for name, _ in hooks):
                 last_only = self.model.unembed.register_forward_pre_hook(lambda _, x: x[0][:, -1:])

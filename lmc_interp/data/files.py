@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -147,11 +147,13 @@ def _table(
     titles = top[start] if titled or header else None
     # A header comes again where files were joined.
     body = {line: row for line, row in rows.items() if line >= start and row != titles}
-    cells = pd.DataFrame(list(body.values()), index=list(body), dtype="string")
-    cells = cells.reindex(columns=range(max(cells.shape[1], len(top[start])))).astype("string")
-    is_filled = cells.fillna("").ne("").to_numpy(bool)
+    if not body:
+        raise ValueError("There are no triples.")
+    by_column = zip_longest(top[start], *body.values(), fillvalue="")
+    cells = pd.DataFrame({i: column[1:] for i, column in enumerate(by_column)}, index=list(body))
+    is_filled = cells.ne("").to_numpy(bool)
     # An unquoted delimiter within a name spills into a column that has no title.
-    untitled = [i for i in cells if i not in positions and not any(top[start][i : i + 1])]
+    untitled = [i for i in cells if i > max(positions) and not any(top[start][i : i + 1])]
     faulty = ~is_filled[:, positions].all(axis=1) | is_filled[:, untitled].any(axis=1)
     for line in cells.index[faulty][:1]:
         raise ValueError(f"Line {line} is not a head, relation and tail: {rows[line]}.")

@@ -353,6 +353,7 @@ def matching(
     keys: Int[Tensor, " key"], values: Int[Tensor, " value"]
 ) -> tuple[Int[Tensor, " match"], Int[Tensor, " match"]]:
     """The indices of every key and value that are equal, in the order of the keys."""
+    keys = keys.contiguous()
     ordered, order = values.sort(stable=True)
     starts = torch.searchsorted(ordered, keys)
     counts = torch.searchsorted(ordered, keys, right=True) - starts

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from lmc_interp.architectures.weights import Weights
 from lmc_interp.backends.base import Backend
+from lmc_interp.counting import Rate
 from lmc_interp.data.graph import Fact
 from lmc_interp.engine.intervention import Intervention
-from lmc_interp.engine.rates import Rate
 from lmc_interp.interventions.deltas import WeightDelta
 
 
@@ -130,6 +130,10 @@ class Edits(Intervention):
 
     def __repr__(self) -> str:
         return f"Edits({len(self):,} alternatives, direct {self.direct})"
+
+    def _repr_html_(self) -> str:
+        shown = self.table.astype({"fact": str}).to_html(max_rows=6, float_format="{:.3g}".format)
+        return f"<p>{self!r}</p>{shown}"
 
     @property
     def direct(self) -> Rate:

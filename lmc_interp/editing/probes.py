@@ -108,6 +108,21 @@ def sample_edits(
             the first two.
         seed: Decides the facts and the tails. A larger `n` keeps those of a smaller one.
     """
+    facts, tails = editable(kg, n, among=among, split=split, seed=seed)
+    if len(facts) < n:
+        raise ValueError(f"Found only {len(facts):,} facts with a usable probe, not {n:,}.")
+    return facts, tails
+
+
+def editable(
+    kg: KnowledgeGraph,
+    n: int,
+    *,
+    among: Iterable[Fact] | None = None,
+    split: str | None = None,
+    seed: int = 0,
+) -> tuple[list[Fact], list[str]]:
+    """`sample_edits`, with fewer than `n` if there are no more."""
     require_count("n", n)
     if split not in (None, *CHAIN_SPLITS):
         raise unknown("2-hop split", split, CHAIN_SPLITS)
@@ -126,5 +141,5 @@ def sample_edits(
         rows += batch[found].tolist()
         tails += tried.gather(1, first[:, None])[found, 0].tolist()
         if len(rows) >= n:
-            return [kg.fact(row) for row in rows[:n]], kg.vocab.decode(tails[:n])
-    raise ValueError(f"Found only {len(rows):,} facts with a usable probe, not {n:,}.")
+            break
+    return [kg.fact(row) for row in rows[:n]], kg.vocab.decode(tails[:n])

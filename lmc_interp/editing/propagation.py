@@ -37,6 +37,7 @@ def propagation(
     probes: TextProbes | Sequence[TextProbes] | None = None,
     shared_with: Iterable[Model] = (),
     only_correct: bool = True,
+    only_direct: bool = True,
     unrelated: int | QueriesLike = 50,
     co_resident: bool = True,
     seed: int = 0,
@@ -55,6 +56,7 @@ def propagation(
         probes: For a language model, the prompts to ask about the edit, or about each.
         shared_with: Models that must also have been right before, for a probe set shared by all.
         only_correct: If False, facts and probes count even if they were answered wrongly before.
+        only_direct: If False, queries count even if their edit did not take.
         unrelated: How many atomic and how many held-out 2-hop queries to draw, the same for every
             edit; or the queries themselves.
         co_resident: Also run every fact that shares the edited expert.
@@ -72,7 +74,7 @@ def propagation(
     if (kg := request.backend.kg) is None:
         if (hop, hops) != (1, 2) or list(shared_with):
             raise ValueError("hop, hops and shared_with need a graph. Give `probes` instead.")
-        return text_report(request, stacked, probes, unrelated, only_correct)
+        return text_report(request, stacked, probes, unrelated, only_correct, only_direct)
     if probes is not None:
         raise ValueError("`probes` are for language models; a graph gives its own.")
     others = [other for other in shared_with if other is not model]
@@ -100,7 +102,7 @@ def propagation(
     trials = trials.gated(
         {
             "its fact is excluded": follows_a_fact & ~trials.passing[is_direct][trials.edits],
-            "edit failed": follows_a_fact & ~took[trials.edits],
+            "edit failed": follows_a_fact & ~took[trials.edits] & only_direct,
         }
     )
     after = _answers_after(model, stacked, joint, trials, trials.passing & ~is_direct)

@@ -11,11 +11,11 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from lmc_interp.counting import Rate, first_failed
 from lmc_interp.data.graph import Fact
 from lmc_interp.data.queries import Queries
 from lmc_interp.editing.probes import PROBE_SPLITS
 from lmc_interp.editing.trials import KINDS, Trials
-from lmc_interp.engine.rates import Rate, first_failed
 from lmc_interp.errors import unknown
 
 GRAPH_MEASURES = ("direct", "strong", "weak", "unrelated 1-hop", "unrelated 2-hop", "co-resident")

@@ -1,7 +1,8 @@
 """The search for an edit's strength. It looks at the direct query alone."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Real
 
 import torch
@@ -72,6 +73,14 @@ def warn_of_failures(succeeded: Bool[Tensor, " fact"], consequence: str, stackle
             f"success. {consequence}",
             stacklevel=stacklevel,
         )
+
+
+@contextmanager
+def failures_counted() -> Iterator[None]:
+    """No warning of edits that do not take, for code that shows them as part of its result."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*did not reach direct success")
+        yield
 
 
 def _listed(strength: float | Iterable[float]) -> Float[Tensor, " strength"]:

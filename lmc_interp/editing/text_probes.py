@@ -45,6 +45,7 @@ def text_report(
     probes: TextProbes | Sequence[TextProbes] | None,
     unrelated: int | QueriesLike,
     only_correct: bool,
+    only_direct: bool,
 ) -> Report:
     """Run each fact's prompts before and after its own edit."""
     backend, trials = request.backend, _trials(request, probes, unrelated)
@@ -61,7 +62,7 @@ def text_report(
     gates = {
         "wrong before": wrong,
         "its fact is excluded": ~is_direct & wrong[is_direct][trials.edits],
-        "edit failed": ~is_direct & (after != new)[is_direct][trials.edits],
+        "edit failed": ~is_direct & (after != new)[is_direct][trials.edits] & only_direct,
     }
     margins = {"margin_before": margin_before, "margin_after": margin_after}
     columns = trials.columns | {name: m.where(old >= 0, torch.nan) for name, m in margins.items()}

@@ -15,11 +15,11 @@ from torch import Tensor
 from lmc_interp.backends.base import Backend, Model
 from lmc_interp.backends.choice import backend_of
 from lmc_interp.backends.resolve import feature_sizes, layers_with, steps_with
+from lmc_interp.counting import Rate
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.engine.intervention import Cell, Intervention, flatten
 from lmc_interp.engine.metrics import Metric, correct
 from lmc_interp.engine.planner import budget_in_numbers, execute, own_batches
-from lmc_interp.engine.rates import Rate
 from lmc_interp.engine.result import Result
 from lmc_interp.engine.run import Sites, all_places, places_by_site, whole_results
 from lmc_interp.sites import ALL, All, Site

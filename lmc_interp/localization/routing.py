@@ -9,10 +9,10 @@ from torch import Tensor
 from lmc_interp.backends.base import Model
 from lmc_interp.backends.choice import backend_of
 from lmc_interp.backends.resolve import steps_with
+from lmc_interp.counting import Rate
 from lmc_interp.data.graph import Fact
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.engine.intervention import Intervention
-from lmc_interp.engine.rates import Rate
 from lmc_interp.engine.run import record
 from lmc_interp.localization.locate import read_keys
 from lmc_interp.sites import Site

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import plotly.graph_objects as go
+from jaxtyping import Float
 
-from lmc_interp.plot.style import styled, text
+from lmc_interp.counting import Rate
+from lmc_interp.plot.style import COLOURS, styled, text
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -20,12 +22,7 @@ def heatmap(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
 
     Hovering shows how many queries are behind each cell. NaN queries are left out.
     """
-    axes = [str(axis) for axis in grid.dims if axis != "query"]
-    if len(axes) not in (1, 2):
-        raise ValueError(
-            f"A heatmap needs one or two axes besides 'query', and this grid has {axes}. Choose "
-            "with grid.sel(...) or average with grid.mean(...)."
-        )
+    axes = _axes(grid)
     has_queries = "query" in grid.dims
     means = np.atleast_2d((grid.mean("query") if has_queries else grid).to_numpy().T)
     counts = np.atleast_2d(grid.count("query").to_numpy().T) if has_queries else None
@@ -47,10 +44,69 @@ def heatmap(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
             customdata=counts,
             hovertemplate="<br>".join(hover) + "<extra></extra>",
             texttemplate="%{z:.2f}" if means.size <= MOST_LABELLED_CELLS else None,
-            colorbar_title=text(name),
+            colorbar={"title": text(name), "thickness": 12},
+            xgap=1,
+            ygap=1,
             **colours,
         )
     )
-    figure.update_xaxes(title=text(axes[0]), type="category")
-    figure.update_yaxes(title=text(axes[1]) if len(axes) == 2 else None, type="category")
+    figure.update_xaxes(title=text(axes[0]), type="category", showgrid=False)
+    figure.update_yaxes(
+        title=text(axes[1]) if len(axes) == 2 else None, type="category", showgrid=False
+    )
     return styled(figure, title or f"{name} by {' and '.join(axes)}")
+
+
+def lines(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
+    """The mean over queries along a grid's first axis, with a line per value of any second.
+
+    The bars are 95% intervals: Wilson's for a yes-or-no metric, and Student's for any other.
+    """
+    along, *others = _axes(grid)
+    if "query" not in grid.dims:
+        raise ValueError("Intervals need the grid's 'query' axis; pass it without averaging.")
+    name, values = str(grid.name or "value"), grid.transpose(*others, along, "query").to_numpy()
+    is_rate = bool(np.isin(values[~np.isnan(values)], (0, 1)).all())
+    labels = grid[others[0]].to_numpy().tolist() if others else [name]
+    figure, ticks = go.Figure(), [text(tick) for tick in grid[along].to_numpy().tolist()]
+    for number, (label, cells) in enumerate(
+        zip(labels, values if others else [values], strict=True)
+    ):
+        known = [cell[~np.isnan(cell)] for cell in cells]
+        means, lows, highs = np.array([_estimate(cell, is_rate) for cell in known]).T
+        figure.add_scatter(
+            x=ticks,
+            y=means,
+            name=text(label),
+            mode="lines+markers",
+            line_dash=("solid", "dash", "dot")[number // len(COLOURS) % 3],
+            error_y={"array": highs - means, "arrayminus": means - lows, "thickness": 1},
+            customdata=[len(cell) for cell in known],
+            hovertemplate=f"{text(along)} %{{x}}<br>%{{y:.3f}} of %{{customdata:,}} queries",
+        )
+    figure.update_xaxes(title=text(along), type="category").update_yaxes(title=text(name))
+    figure.update_layout(legend_title=text(others[0]) if others else None)
+    return styled(figure, title or f"{name} by {' and '.join([along, *others])}")
+
+
+def _axes(grid: xr.DataArray) -> list[str]:
+    axes = [str(axis) for axis in grid.dims if axis != "query"]
+    if len(axes) not in (1, 2):
+        raise ValueError(
+            f"A figure needs one or two axes besides 'query', and this grid has {axes}. Choose "
+            "with grid.sel(...) or average with grid.mean(...)."
+        )
+    return axes
+
+
+def _estimate(values: Float[np.ndarray, " query"], is_rate: bool) -> tuple[float, float, float]:
+    """The mean and its interval."""
+    from scipy import stats  # Slow to import.
+
+    if is_rate or not len(values):
+        rate = Rate.of(values)
+        return rate.value, *rate.interval
+    if len(values) < 2:
+        return values.mean(), np.nan, np.nan
+    half = stats.t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / len(values) ** 0.5
+    return values.mean(), values.mean() - half, values.mean() + half

@@ -14,7 +14,7 @@ from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.vocabulary import Vocabulary
 from lmc_interp.errors import unknown
 from lmc_interp.zoo import store
-from lmc_interp.zoo.catalogue import model_folders
+from lmc_interp.zoo.catalogue import model_folders, recipe_files
 
 
 def load(
@@ -36,15 +36,14 @@ def load(
     """
     folder = _folder_of(source, seed)
     if step is not None:
-        taken = sorted(int(f.parent.name) for f in folder.glob(f"snapshots/*/{store.MANIFEST}"))
-        if step not in taken:
+        if step not in (taken := snapshot_steps(folder)):
             raise unknown(f"snapshot of {source}:", step, taken or ["none were taken"])
         folder = snapshot_folder(folder, step)
     manifest = store.read_manifest(folder)
     try:
         # Every field by name: a default in place of a lost one would load another model.
         config = Config(**{name: manifest["config"][name] for name in Config.__dataclass_fields__})
-        history = _history_from(manifest["history"])
+        history = history_from(manifest["history"])
         kg = _graph_from(folder, manifest) if "graph" in manifest["files"] else None
         stored = store.read_part(folder, manifest, "weights")
     except (KeyError, TypeError) as error:
@@ -102,9 +101,18 @@ def snapshot_folder(run: Path, step: int) -> Path:
     return run / "snapshots" / str(step)
 
 
+def snapshot_steps(run: Path) -> list[int]:
+    """The steps of which a run has snapshots."""
+    return sorted(int(file.parent.name) for file in run.glob(f"snapshots/*/{store.MANIFEST}"))
+
+
 def _folder_of(source: str | Path, seed: int | None) -> Path:
     shipped, folder = model_folders(), Path(source).expanduser()
     if not isinstance(source, str) or source not in shipped:
+        if isinstance(source, str) and not folder.is_dir() and source in recipe_files():
+            raise FileNotFoundError(
+                f"{source!r} ships without weights: `lmc-interp train {source}`."
+            )
         if not folder.is_dir():
             raise FileNotFoundError(str(unknown("model (or folder)", str(source), shipped)))
         if seed is not None:
@@ -134,6 +142,7 @@ def _graph_from(folder: Path, manifest: dict[str, Any]) -> KnowledgeGraph:
     return KnowledgeGraph(vocab, tables["triples"].long(), tables["is_ood"], chains)
 
 
-def _history_from(fields: dict[str, Any]) -> History:
+def history_from(fields: dict[str, Any]) -> History:
+    """The history in a manifest."""
     edits = tuple(map(tuple, fields["edits"]))
     return History(fields["recipe"], fields["step"], tuple(fields["evaluations"]), edits)

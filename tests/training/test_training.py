@@ -10,7 +10,7 @@ from lmc_interp.training.batches import Batches, Packing
 from lmc_interp.training.muon import StackedMuon
 from lmc_interp.training.objective import Objective
 from lmc_interp.training.recipe import read_recipe
-from tests.helpers import TINY, close, is_hooked, last_logits, weights_hash
+from tests.helpers import TINY, close, is_hooked, last_logits, unpacked, weights_hash
 
 RECIPE = li.Recipe(
     model="lmc",
@@ -35,14 +35,6 @@ graph = { entities = 24, relations = 10, degree = 6, phi = 3, min_ood_queries = 
 
 def train(out=None, **options):
     return li.train(RECIPE, out, progress=False, **options)
-
-
-def unpacked(batch, kg):
-    """Each query of a packed batch, by following its tokens' contexts."""
-    layout, tokens = batch.layout, batch.tokens[0]
-    ends = range(len(tokens) - len(batch.answers), len(tokens))
-    paths = [layout.context[end, : layout.positions[0, end] + 1] for end in ends]
-    return kg.queries([tuple(kg.vocab.decode(tokens[path])) for path in paths])
 
 
 def test_packed_batches_give_the_logits_of_unpacked_ones(model, kg):

@@ -1,0 +1,111 @@
+"""Figures of where queries go: all facts through the router, or one query through the model."""
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from lmc_interp.backends.base import Model
+from lmc_interp.backends.choice import backend_of
+from lmc_interp.data.queries import QueriesLike
+from lmc_interp.engine.intervention import Intervention
+from lmc_interp.engine.metrics import Metric, prediction
+from lmc_interp.errors import unknown
+from lmc_interp.localization import routing as router
+from lmc_interp.localization.lens import logit_lens
+from lmc_interp.plot.style import INK, styled, text
+
+_PARTS = ("head", "relation", "tail")
+MOST_GROUPS = 2000
+
+
+def routing(model: Model, by: str = "relation", *, step: int | None = None) -> go.Figure:
+    """How many facts of each relation, head or tail have each dominant expert.
+
+    Args:
+        model: A model with a memory.
+        by: "relation", "head" or "tail". They are sorted by their commonest expert.
+        step: Which read; by default the first.
+    """
+    if by not in _PARTS:
+        raise unknown("part of a fact", by, _PARTS)
+    kg, reads = backend_of(model).graph, router.routing(model)
+    steps = reads["step"].unique().tolist()
+    step = steps[0] if step is None else step
+    if step not in steps:
+        raise unknown("step with a memory read:", step, steps)
+    experts = reads.loc[reads["step"] == step, "expert"].to_numpy()
+    tokens = kg.triples[:, _PARTS.index(by)].numpy()
+    if (count := len(set(tokens))) > MOST_GROUPS:
+        raise ValueError(f"There are {count:,} {by}s, and the figure holds {MOST_GROUPS:,}.")
+    counts = pd.crosstab(experts, tokens).reindex(range(model.config.n_experts), fill_value=0)
+    counts = counts[counts.idxmax().sort_values(kind="stable").index]
+    figure = go.Figure(
+        go.Heatmap(
+            z=counts / counts.sum(),
+            x=[text(name) for name in kg.vocab.decode(counts.columns)],
+            customdata=counts.astype(str) + " of " + counts.sum().astype(str),
+            hovertemplate=f"{by} %{{x}}, expert %{{y}}<br>%{{customdata}} facts<extra></extra>",
+            colorscale="Blues",
+            zmin=0,
+            zmax=1,
+            colorbar={"title": "share", "thickness": 12},
+        )
+    )
+    figure.update_xaxes(title=by, type="category", tickfont_size=10).update_yaxes(title="expert")
+    return styled(figure, f"Dominant expert at step {step}, by {by}", height=460)
+
+
+def path(model: Model, query: QueriesLike, *interventions: Intervention) -> go.Figure:
+    """One query layer by layer: what the logit lens reads, and each memory read's expert."""
+    backend = backend_of(model)
+    checked, config = backend.queries(query), backend.config
+    if len(checked) != 1:
+        raise ValueError(f"A path is of one query, not {len(checked)}.")
+    sureness = Metric(
+        "probability",
+        lambda r: r.answer_logits.float().softmax(1).gather(1, r.predictions[:, None])[:, 0],
+    )
+    metrics = {"top": prediction(), "probability": sureness}
+    tops, chances = logit_lens(model, checked, *interventions, metric=metrics).to_numpy()[..., 0]
+
+    def named(token: float) -> str:
+        return text(checked.like(checked.tokens.new_tensor([[int(token)]])).text[0])
+
+    cells = [[named(token) for token in layer] for layer in tops]
+    for pos in range(tops.shape[1]) if config.n_experts else ():
+        reads = router.routing(model, checked, *interventions, pos=pos).itertuples()
+        for layer, read in zip(config.memory_layers, reads, strict=True):
+            cells[layer][pos] = (
+                f"<b>{cells[layer][pos]}</b> ← expert {read.expert} ({read.weight:.2f})"
+            )
+    figure = go.Figure(
+        go.Heatmap(
+            z=chances,
+            text=cells,
+            texttemplate="%{text}",
+            textfont_size=12,
+            xgap=2,
+            ygap=2,
+            hovertemplate="after layer %{y}<br>%{text}<br>probability %{z:.3f}<extra></extra>",
+            colorscale="Blues",
+            zmin=0,
+            zmax=1,
+            colorbar={"title": "probability", "thickness": 12},
+        )
+    )
+    in_steps = config.layers_per_step > 1
+    for step in range(1, config.n_steps) if in_steps else ():
+        figure.add_hline(step * config.layers_per_step - 0.5, line={"color": INK, "width": 1})
+    layers = list(range(config.n_layers))
+    ticks = [f"step {config.step_of(n)}, " * in_steps + f"layer {n}" for n in layers]
+    tokens = [named(token) for token in checked.tokens[0].tolist()]
+    figure.update_xaxes(
+        tickvals=list(range(len(tokens))),
+        ticktext=tokens,
+        title="input token",
+        showgrid=False,
+        zeroline=False,
+    )
+    figure.update_yaxes(tickvals=layers, ticktext=ticks, showgrid=False, zeroline=False)
+    return styled(
+        figure, "What the logit lens reads after each layer", height=140 + 28 * len(layers)
+    )

@@ -1,0 +1,139 @@
+"""The reproduction as one page that needs nothing else."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from html import escape
+from importlib.resources import files
+from string import Template
+
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.offline import get_plotlyjs
+
+from lmc_interp import plot
+from lmc_interp.studies.summaries import by_seed
+
+Tables = Mapping[str, pd.DataFrame]
+
+GRID = ("dense", "loop", "dense-mem", "lmc")
+PAPER_SIZES = {"parameters": 86_116_096, "width": 768, "facts": 40_000}
+# Each study's heading, and how to read it.
+SECTIONS = {
+    "onset": (
+        "Grokking onsets (Tables 2 and 9, Figure 2, §3.1)",
+        "The first step with OOD accuracy above 0.1, at a constant learning rate.",
+    ),
+    "training": (
+        "Accuracy and size (Table 6)",
+        "Of the finished runs. Their first crossing of 0.1 may fall in the decay, so is no onset.",
+    ),
+    "latents": ("First-to-last cosine (§3.2, Appendix J)", "At the answer position."),
+    "lesions": ("Lesions (Table 3, Figure 3)", "Fractions pool three random masks."),
+    "deletion": ("Random deletion in Dense (Table 22)", "As a share of the blocks' parameters."),
+    "routing": (
+        "What the router keys on (§5)",
+        "How often a fact has the commonest expert of the other facts with its relation, head or "
+        "tail, or of all other facts.",
+    ),
+    "knockout": ("Suppressing a fact's expert (Table 19)", "The last three are controls."),
+    "reuse": (
+        "Same-location reuse (§5)",
+        "Whether the second hop reads where a direct query does: that of its own fact, or as "
+        "controls of a fact with the same relation or of a random fact.",
+    ),
+    "interchange": ("Interchange (Tables 10 and 20)", "Of pairs that are answered correctly."),
+    "bridge": ("Bridge substitution (Table 21)", "Of pairs that are answered correctly."),
+    "propagation": (
+        "Edit propagation (Tables 4 and 11–15, Figure 4, §8)",
+        "200 facts at the first strength that succeeds, on the probes that Dense, Loop and LMC of "
+        "the same seed all answer, with 50 fixed unrelated queries of each length.",
+    ),
+    "precision": ("Rows per edit (Tables 5 and 16)", "100 of each model's own confident facts."),
+    "leakage": ("Leakage by cosine (Appendix G.2)", "By the lower end of each bin."),
+    "edit_map": (
+        "Past the paper: edit site × strength",
+        "80 facts per seed, pooled over seeds; edits that fail count as misses. Every value is in "
+        "edit_map.csv.",
+    ),
+    "equal_collateral": (
+        "Past the paper: at equal collateral",
+        "The layer and strength are chosen on 40 facts, within a budget of unrelated facts moved, "
+        "and judged on 40 others.",
+    ),
+    "hops": ("Past the paper: three hops (§8)", "100 facts, probed on chains of ID facts."),
+    "editability": ("Past the paper: when editability appears", "Snapshots of one run."),
+}
+
+
+def report_html(tables: Tables) -> str:
+    """The whole page, with plotly.js inside it."""
+    page = Template(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
+    return page.substitute(script=get_plotlyjs(), body=report_body(tables))
+
+
+def report_body(tables: Tables) -> str:
+    """The sizes, the verdicts, and every study's figures and per-seed table."""
+    claims = tables["claims"]
+    counts = ", ".join(f"{n} {verdict}" for verdict, n in claims["verdict"].value_counts().items())
+    verdicts = claims.to_html(index=False, border=0, classes="claims")
+    parts = [
+        *_sizes(tables),
+        "<p>† marks a result that was recorded during or after training, not recomputed.</p>",
+        f"<h2>The paper's claims</h2><p>Of {len(claims)}: {counts}.</p>",
+        re.sub(r"<td>(holds|differs|undecided)<", r'<td class="\1">\1<', verdicts),
+    ]
+    for study, (heading, reading) in SECTIONS.items():
+        parts.append(f"<h2>{escape(heading)}</h2>")
+        if study not in tables:
+            parts.append("<p>No run here has this study.</p>")
+            continue
+        parts.append(f"<p>{escape(reading)}</p>")
+        parts += [
+            f.to_html(full_html=False, include_plotlyjs=False) for f in figures(tables, study)
+        ]
+        if study != "edit_map":
+            values = by_seed(tables[study]).to_html(border=0)
+            parts.append(f"<details><summary>Every seed</summary><div>{values}</div></details>")
+    if "skipped" in tables:
+        skipped = tables["skipped"][["run", "seed", "study", "measure"]]
+        reasons = skipped.rename(columns={"measure": "reason"}).to_html(index=False, border=0)
+        parts.append(f"<h2>Studies that could not be done</h2>{reasons}")
+    return "\n".join(parts)
+
+
+def figures(tables: Tables, study: str) -> Iterator[go.Figure]:
+    """A study's figures, of the main runs if they are there."""
+    table = tables[study]
+
+    def of(frame: pd.DataFrame, *runs: str) -> pd.DataFrame:
+        chosen = frame[frame["run"].isin(runs)]
+        return chosen if len(chosen) else frame[frame["run"] == frame["run"].iloc[0]]
+
+    drawn: dict[str, list[Callable[[], go.Figure]]] = {
+        "onset": [lambda: plot.onsets(table)],
+        "training": [lambda: plot.curves(of(tables["curve"], *GRID))] * ("curve" in tables),
+        "lesions": [lambda: plot.lesions(of(table, "lmc"))],
+        "deletion": [lambda: plot.trend(of(table, "dense"), "share", title="Random deletion")],
+        "propagation": [lambda: plot.ladder(table)],
+        "leakage": [lambda: plot.leakage(of(table, *GRID, "lmc-coarse"))],
+        "edit_map": [
+            lambda: plot.edit_map(of(table, *GRID, "shared-ffn")),
+            lambda: plot.edit_map(of(table, *GRID, "shared-ffn"), measure="collateral"),
+            lambda: plot.edit_map(of(table, *GRID, "shared-ffn"), operator="whitened"),
+        ],
+        "editability": [lambda: plot.trend(of(table, "lmc"), "step", title="Through grokking")],
+    }
+    return (draw() for draw in drawn.get(study, []))
+
+
+def _sizes(tables: Tables) -> Iterator[str]:
+    if "training" not in tables:
+        return
+    training = tables["training"]
+    run = "lmc" if training["run"].eq("lmc").any() else training["run"].iloc[0]
+    own = training[training["run"] == run].groupby("measure")["value"].first()
+    sizes = ", ".join(
+        f"{name} {own[name]:,.0f} against {size:,} ({size / own[name]:,.0f}× less)"
+        for name, size in PAPER_SIZES.items()
+    )
+    yield f"<p>The run <code>{escape(run)}</code> beside the paper's LMC: {sizes}.</p>"

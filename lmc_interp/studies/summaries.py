@@ -1,0 +1,67 @@
+"""Studies' tables over seeds: means with intervals, and the paper's side-by-side layout."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from lmc_interp.studies.tidy import VALUES
+from lmc_interp.studies.verdicts import mean_interval
+
+# Too many cells, and none that a claim rests on.
+_NOT_AVERAGED = ("curve", "edit_map", "skipped")
+
+
+def keys_of(table: pd.DataFrame) -> list[str]:
+    """A study's own keys. The chosen layer and scale of `equal_collateral` are results."""
+    results = ["layer", "scale"] if "budget" in table else []
+    return list(table.columns.drop(["run", "seed", "source", *VALUES, *results]))
+
+
+def over_seeds(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """The mean, standard deviation and 95% bootstrap interval over seeds of every measure."""
+    rows = []
+    for study, table in tables.items():
+        if study in _NOT_AVERAGED:
+            continue
+        keys = keys_of(table)
+        groups = table[table["value"].notna()].groupby(
+            ["run", *keys, "measure"], dropna=False, sort=False
+        )
+        for (run, *labels, measure), group in groups["value"]:
+            values = group.to_numpy()
+            spread = len(values) > 1 and np.isfinite(values).all()
+            low, high = mean_interval(values) if spread else (np.nan, np.nan)
+            named = (f"{k}={v}" for k, v in zip(keys, labels, strict=True) if not pd.isna(v))
+            rows.append(
+                {"study": study, "run": run, "condition": ", ".join(named), "measure": measure}
+                | {"seeds": len(values), "mean": values.mean(), "low": low, "high": high}
+                | {"sd": values.std(ddof=1) if spread else np.nan}
+            )
+    return pd.DataFrame(rows)
+
+
+def number(value: float) -> str:
+    """A rate, a count or an onset, as the report writes it."""
+    if np.isinf(value):
+        return "none"
+    return "no data" if np.isnan(value) else f"{value:,.0f}" if abs(value) >= 10 else f"{value:.3f}"
+
+
+def by_seed(table: pd.DataFrame, runs: Sequence[str] | None = None) -> pd.DataFrame:
+    """One row per run, keys and measure, with each seed's value and counts, and their mean."""
+    table = table if runs is None else table[table["run"].isin(runs)]
+    keys = [key for key in keys_of(table) if table[key].notna().any()]
+    counted = table["total"].notna()
+    counts = " (" + table["hits"].astype(str) + "/" + table["total"].astype(str) + ")"
+    cells = table["value"].map(number) + counts.where(counted, "")
+    cells += table["source"].map({"recorded": " †", "recomputed": ""})
+    if "budget" in table:
+        cells += " layer " + table["layer"].astype(str) + ", ×" + table["scale"].astype(str)
+    labels = [table[key].astype(object).fillna("").astype(str) for key in ("run", *keys, "measure")]
+    means = table["value"].groupby(labels, sort=False).agg(["mean", "std", "count"])
+    wide = cells.groupby([*labels, table["seed"]]).first().unstack(fill_value="").loc[means.index]
+    wide.columns = [f"seed {seed}" for seed in wide.columns]
+    spread = (" ± " + means["std"].map(number)).where(means["std"].notna(), "")
+    summary = (means["mean"].map(number) + spread).where(means["count"] > 1, "one seed")
+    return wide.assign(**{"mean ± sd": summary.where(means["count"] > 0, "")})

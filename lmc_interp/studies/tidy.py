@@ -1,0 +1,60 @@
+"""The rows that all studies' tables are made of."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.counting import Rate
+from lmc_interp.data.queries import Queries
+
+VALUES = ["measure", "value", "hits", "total"]
+
+Row = dict[str, Any]
+
+
+def rows(measures: Mapping[str, Rate | float], **keys: Any) -> list[Row]:
+    """One row per measure, all with the same keys."""
+    return [
+        {**keys, "measure": name, "value": float(value)}
+        | ({"hits": value.hits, "total": value.total} if isinstance(value, Rate) else {})
+        for name, value in measures.items()
+    ]
+
+
+def table(listed: Iterable[Row]) -> pd.DataFrame:
+    """Rows as a table, with the keys first. A key that a row lacks is missing there."""
+    frame = pd.DataFrame(list(listed))
+    keys = [name for name in frame if name not in VALUES]
+    frame = frame.reindex(columns=[*keys, *VALUES])
+    frame[keys] = frame[keys].convert_dtypes(convert_string=False)
+    return frame.astype({"value": float, "hits": "Int64", "total": "Int64"})
+
+
+def rate_of(grid: xr.DataArray) -> Rate:
+    """A yes-or-no grid as one rate, without the queries that a gate excluded."""
+    outcomes = grid.to_numpy().ravel()
+    return Rate.of(outcomes[~np.isnan(outcomes)])
+
+
+def sample(queries: Queries, most: int) -> Queries:
+    """The same random queries every time."""
+    return queries[np.sort(np.random.default_rng(0).permutation(len(queries))[:most])]
+
+
+def across(
+    study: Callable[[Transformer], pd.DataFrame],
+    models: Mapping[str, Transformer | Iterable[Transformer]],
+) -> pd.DataFrame:
+    """A study of several named models, or lists of them, with "run" and "seed" columns."""
+    listed: list[Row] = []
+    for name, given in models.items():
+        for number, model in enumerate([given] if isinstance(given, Transformer) else given):
+            seed = (model.history.recipe or {}).get("seed", number)
+            listed += [
+                {"run": name, "seed": seed, **row} for row in study(model).to_dict("records")
+            ]
+    return table(listed)

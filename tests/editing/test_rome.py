@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+import lmc_interp as li
+from lmc_interp import Fact, Site
+from tests.helpers import close, weights_hash
+
+TOWER = Fact("The Eiffel Tower", "{} is located in the city of", "Paris")
+CORPUS = [
+    "The committee met on Tuesday to discuss the budget, and the mayor left early.",
+    "Big Ben stands in London, not far from the river, and the Louvre is a museum.",
+]
+
+
+def test_rome_works_on_every_cell_and_each_fact_is_alone(trained):
+    facts, tails = li.sample_edits(trained.kg, 6)
+    before = weights_hash(trained)
+    edits = li.edit_rome(trained, facts, to=tails)
+    assert edits.direct.hits == 6
+    with torch.inference_mode():
+        alone = li.edit_rome(trained, facts[2], to=tails[2])
+    close(alone.terms.values, edits[2].terms.values, atol=0.02 * float(alone.strengths))
+    assert li.run(li.bake(trained, alone), facts[2].query).names == [tails[2]]
+    assert weights_hash(trained) == before
+    assert all(parameter.grad is None for parameter in trained.parameters())
+
+
+@pytest.mark.download
+def test_rome_on_gpt2(gpt2, tmp_path):
+    (corpus := tmp_path / "corpus.txt").write_text("\n".join(CORPUS), encoding="utf-8-sig")
+    edit = li.edit_rome(gpt2, TOWER, to="Rome", corpus=corpus, cache=tmp_path)
+    [cached] = tmp_path.glob("*.safetensors")
+    written = cached.stat().st_mtime_ns
+    assert li.run(gpt2, TOWER.query, edit).names == [" Rome"]
+    # The key is the subject's last token's: " Tower", after BOS, "The", " E", "iff" and "el".
+    site = Site("mlp", layer=4)
+    moved = (
+        li.run(gpt2, TOWER.query, edit, record=site)[site]
+        - li.run(gpt2, TOWER.query, record=site)[site]
+    )
+    assert moved[0].norm(dim=1).argmax() == 5
+
+    probes = li.TextProbes(
+        paraphrases=["To see {}, you must travel to"],
+        neighbours=["The capital of France is", "The capital of Italy is"],
+        two_hop=[("{} is in the capital of", "France", "Italy")],
+    )
+    report = li.propagation(
+        gpt2, edit, probes=probes, unrelated=["One, two, three,"], only_correct=False
+    )
+    table = report.table.set_index("query").rename(index=lambda q: q.removeprefix("<|endoftext|>"))
+    asked = "To see The Eiffel Tower, you must travel to"
+    logits = li.run(gpt2, asked, edit).answer_logits[0]
+    margin = logits[gpt2.to_single_token(" Rome")] - logits[gpt2.to_single_token(" Paris")]
+    close(table.loc[asked, "margin_after"], margin, atol=1e-3)
+    assert report.rate("paraphrase") == li.Rate(int(margin > 0), 1)
+    assert report.rate("efficacy") == li.Rate(1, 1)
+    assert report.rate("neighbourhood") == li.Rate(1, 2)
+    assert table.loc["The Eiffel Tower is in the capital of", "expected"] == " Italy"
+    assert (report.strong.total, report.unrelated_1hop.total) == (1, 1)
+
+    with pytest.warns(UserWarning, match="1 of 1 facts did not reach"):
+        failed = li.edit_rome(gpt2, TOWER, to="banana", corpus=corpus, cache=tmp_path, steps=1)
+    assert cached.stat().st_mtime_ns == written
+    report = li.propagation(gpt2, failed, probes=probes, only_correct=False)
+    assert (report.direct.hits, report.rate("paraphrase").total) == (0, 0)
