@@ -1,89 +1,68 @@
 # %% [markdown]
-# # Comparing edits
+# # Editing and propagation across the four cells
 #
-# This computes the tables of docs/editing.md. It takes about a minute on two cores.
+# We give a fact a new tail by changing one row of one expert. Then we ask the 2-hop questions
+# that pass through that fact, which the edit never saw.
 
 # %%
-import pandas as pd
-
 import lmc_interp as li
-from lmc_interp import Site
+from lmc_interp import edit_row
 
 models = {name: li.load(name) for name in ("dense", "loop", "dense-mem", "lmc")}
-lmc, kg = models["lmc"], models["lmc"].kg
-facts, tails = li.sample_edits(kg, 1000, seed=0)
-few = facts[:200], tails[:200]
+lmc = models["lmc"]
+facts, tails = li.sample_edits(lmc.kg, 100)
 
-
-def show(reports: dict[object, li.Report], *measures: str) -> None:
-    """Print a row of rates for each report."""
-    rows = [[repr(report.rate(measure)) for measure in measures] for report in reports.values()]
-    print(pd.DataFrame(rows, map(str, reports), measures).to_string(), end="\n\n")
-
+edit = edit_row(lmc, facts[0], to=tails[0])
+print(edit)
+li.plot.edit_graph(lmc, edit)
 
 # %% [markdown]
-# ## One edit at a time, in each cell
+# ## A hundred facts, in each cell
+#
+# Each edit is judged alone, at the first strength that changes the direct answer. The edit takes
+# in every cell. It carries through in all but Dense, where it also moves the most other facts.
 
 # %%
-makers = {
-    "row, overshoot 1": lambda model: li.edit_row(model, *few, overshoot=1),
-    "row": lambda model: li.edit_row(model, *few),
-    "whitened": lambda model: li.edit_whitened(model, *few),
-}
-reports = {
-    (name, kind): li.propagation(model, make(model), shared_with=models.values())
-    for name, model in models.items()
-    for kind, make in makers.items()
-}
-show(reports, "direct", "strong", "unrelated 1-hop", "co-resident")
+reports = {}
+for name, model in models.items():
+    edits = edit_row(model, facts, to=tails, overshoot=1)
+    reports[name] = li.propagation(model, edits, shared_with=models.values())
+li.plot.propagation(reports, ["direct", "strong", "weak", "unrelated 1-hop"])
 
 # %% [markdown]
-# The whitened edit is told which facts to spare. The control withholds half of them, and measures
-# that half. Its counterpart for joint edits is below.
+# ## The site decides
+#
+# The paper finds that edits barely propagate in Loop. Layers 2, 5, 8 and 11 of Loop are one
+# matrix, and here is the same edit with its key taken at each layer. It propagates if the key
+# comes from the first step, where a 2-hop query reads its first fact.
 
 # %%
-atomic = kg.split("atomic")
-told, withheld = atomic[::2], atomic[1::2]
-report = li.propagation(lmc, li.edit_whitened(lmc, *few, preserve=told))
-rows = report.table.query("kind == 'co-resident' and excluded.isna() and query in @withheld.text")
-print("withheld co-residents moved:", li.Rate.of(rows["after"] != rows["before"]), end="\n\n")
+table = li.studies.across(
+    lambda model: li.studies.edit_map(model, n_facts=40), {"loop": models["loop"], "lmc": lmc}
+)
+li.plot.edit_map(table)
 
 # %% [markdown]
-# ## The edit site of the cells without a memory
+# ## What else moves
+#
+# Facts that share the edited expert can move with it, the more so the closer their hidden vectors
+# are. The whitened edit steers around them.
 
 # %%
-for name in ("dense", "loop"):
-    print(name, pd.DataFrame(li.locate(models[name], few[0]))["layer"].value_counts().to_dict())
-    trace = li.causal_trace(models[name], [fact.query for fact in few[0]], "mlp").mean("query")
-    print("causal tracing peaks at", {k: int(v) for k, v in trace.argmax(...).items()})
-reports = {
-    (name, layer, overshoot): li.propagation(
-        models[name],
-        li.edit_row(models[name], *few, key_at=Site("mlp", layer=layer), overshoot=overshoot),
-        shared_with=models.values(),
-    )
-    for name in ("dense", "loop")
-    for layer in (2, 5, 8, 11)
-    for overshoot in (1, 2)
-}
-show(reports, "direct", "strong", "unrelated 1-hop")
+rows = li.propagation(lmc, edit_row(lmc, facts, to=tails))
+whitened = li.propagation(lmc, li.edit_whitened(lmc, facts, to=tails))
+print("one row:", rows.co_resident, " whitened:", whitened.co_resident)
+li.plot.leakage({"one row": rows, "whitened": whitened})
 
 # %% [markdown]
-# ## Many edits together, in LMC
+# ## All of them at once
+#
+# `edit_jointly` makes one change that holds every edit, and `bake` a model whose weights hold it.
 
 # %%
-reports = {
-    n: li.propagation(
-        lmc,
-        li.edit_jointly(lmc, facts[:n], tails[:n]),
-        unrelated=atomic + kg.split("id"),
-        co_resident=False,
-    )
-    for n in (10, 100, 200, 500, 1000)
-}
-hundred = facts[:100], tails[:100]
-closed_form = li.edit_jointly(lmc, *hundred, refine=0)
-reports["100, refine=0"] = li.propagation(lmc, closed_form, unrelated=atomic + kg.split("id"))
-half_told = li.edit_jointly(lmc, *hundred, preserve=told)
-reports["100, half withheld"] = li.propagation(lmc, half_told, unrelated=withheld + kg.split("id"))
-show(reports, "direct", "strong", "unrelated 1-hop", "unrelated 2-hop")
+together = li.edit_jointly(lmc, facts, to=tails)
+print(li.bake(lmc, together))
+li.propagation(lmc, together)
+
+# %% [markdown]
+# To try edits by hand, run `li.explore()` in a notebook.

@@ -54,6 +54,7 @@ grid = li.sweep(
     metric=li.flips_to(pairs.donor),
 )
 heatmap = li.plot.heatmap(grid, title="LMC: answers that flip to the donor's")
+heatmap
 
 # %% [markdown]
 # ## Does an edit carry through two hops?
@@ -72,6 +73,11 @@ for name, each in models.items():
         f"unrelated facts moved {report.unrelated_1hop}"
     )
 bars = li.plot.propagation(reports, title="200 edits in each model")
+bars
+
+# %% [markdown]
+# The edit carries through in Loop, Dense+Mem and LMC, and mostly not in Dense. Run as a script,
+# this tutorial leaves both figures in a page that works offline.
 
 # %%
 page = Path("quickstart.html")

@@ -115,7 +115,3 @@ def _reproduce(options: argparse.Namespace, executor: Executor | None) -> None:
     counts = tables["claims"]["verdict"].value_counts()
     print(", ".join(f"{verdict}: {count}" for verdict, count in counts.items()))
     print(f"Wrote {options.out / 'report.html'}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,9 +1,12 @@
 from functools import cache
 
 import pytest
+import torch
 
 import lmc_interp as li
 from tests.helpers import CELLS, GPT2, lively, tiny_config, tiny_graph
+
+torch.set_num_threads(1)  # The tests run in two processes.
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,18 @@ from lmc_interp.architectures.watching import watched
 CELLS = ("dense", "loop", "dense-mem", "lmc")
 TINY = {"d_model": 16, "n_heads": 2, "d_expert": 8}
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+RECIPE = li.Recipe(
+    model="lmc",
+    config=TINY | {"n_experts": 4, "layers_per_step": 1},
+    graph={"entities": 24, "relations": 10, "degree": 6, "phi": 3, "min_ood_queries": 12},
+    steps=12,
+    lr=0.01,
+    warmup_steps=2,
+    decay_fraction=0.5,
+    balance=0.01,
+    groups=8,
+    eval_every=4,
+)
 
 
 def tiny_graph(seed=0):

@@ -4,15 +4,21 @@ from pathlib import Path
 
 import pytest
 
+import lmc_interp as li
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("docs/api/*.md"))]
 
 
 def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
-WITH_CODE = [page for page in PAGES if python_blocks(page)]
+WITH_CODE = [
+    pytest.param(page, marks=[pytest.mark.download] * ("boot_transformers" in "".join(blocks)))
+    for page in PAGES
+    if (blocks := python_blocks(page))
+]
 
 
 @pytest.mark.filterwarnings("ignore:.*did not reach direct success")
@@ -28,9 +34,18 @@ def test_the_quickstart_prints_counts_and_writes_an_offline_page(tmp_path, monke
     assert not re.search(r"<script[^>]* src=", page)
 
 
-@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"  # A real file, since nnsight reads the source of its blocks.
     script.write_text("\n".join(python_blocks(page)), encoding="utf-8")
     assert "li" in runpy.run_path(str(script))
+
+
+def test_the_reference_has_every_public_name_and_an_example_of_each_function():
+    reference = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/api/*.md"))
+    entries = dict(re.findall(r":: lmc_interp\.([\w.]+)\n(.*?)(?=\.\. \w+::|\Z)", reference, re.S))
+    for prefix, module in {"": li, "plot.": li.plot, "studies.": li.studies}.items():
+        for name in set(module.__all__) - {"plot", "studies"}:
+            entry = entries[prefix + name]
+            assert not name.islower() or f"li.{prefix}{name}(" in entry, name

@@ -9,7 +9,8 @@ from lmc_interp.sites import COMPONENTS
 
 def site_table(model: Model) -> pd.DataFrame:
     """Each component that a model has, with its hook name, layers, steps and further axes."""
-    backend, rows = backend_of(model), {}
+    backend = backend_of(model)
+    rows: dict[str, dict[str, str]] = {}
     config, names = backend.config, backend.hook_names
     for component, hook in COMPONENTS.items():
         layers = [n for n in range(config.n_layers) if f"blocks.{n}.{hook}" in names]

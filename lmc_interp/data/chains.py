@@ -1,11 +1,13 @@
 """Drawing chains of facts for the splits, without listing all that there are."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from lmc_interp.errors import require_count
+from lmc_interp.errors import require_count, unknown
 
 Triples = Int[np.ndarray, "fact 3"]
 Mask = Bool[np.ndarray, " fact"]
@@ -29,6 +31,13 @@ class Splitting:
     min_ood_queries: int = 200
     hops: int = 2
     seed: int = 0
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        """From a user's keywords."""
+        for name in settings.keys() - cls.__dataclass_fields__:
+            raise unknown("graph setting", name, cls.__dataclass_fields__)
+        return cls(**settings)
 
     def __post_init__(self) -> None:
         require_count("min_ood_queries", self.min_ood_queries)
@@ -97,7 +106,8 @@ def longer_chains(
     rng: np.random.Generator,
 ) -> dict[str, Chains]:
     """The splits of three hops and more. Each ID chain continues a trained, shorter one."""
-    chains, train, ood = {}, two_hop["train"], two_hop["ood"]
+    chains: dict[str, Chains] = {}
+    train, ood = two_hop["train"], two_hop["ood"]
     for length in range(3, hops + 1):
         continuations = Continuations(triples, train, is_id)
         train, held_out = _divided(continuations, BRANCHING * len(train), rng)

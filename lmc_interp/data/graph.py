@@ -106,8 +106,8 @@ class KnowledgeGraph:
         if not path.is_dir():
             table = read_triples(path, columns, header, encoding)
             return cls.from_dataframe(table, columns=ROLES, **splitting)
-        if splitting:
-            raise ValueError(f"{path} has its own splits, so takes no {', '.join(splitting)}.")
+        if Splitting.of(splitting) != Splitting():
+            raise ValueError(f"{path} has its own splits, so cannot be split by {splitting}.")
         return cls(*read_wang(path))
 
     @classmethod
@@ -144,9 +144,7 @@ class KnowledgeGraph:
             splitting: `phi`, `ood_fraction`, `min_ood_queries`, `hops` and `seed`, as for
                 `generate_graph`. A graph that cannot supply them gives what it has.
         """
-        for name in splitting.keys() - Splitting.__dataclass_fields__:
-            raise unknown("graph setting", name, Splitting.__dataclass_fields__)
-        settings = Splitting(**splitting)
+        settings = Splitting.of(splitting)
         vocab, triples = numbered(triple_columns(table, columns))
         is_single = ~pd.DataFrame(triples[:, :2]).duplicated(keep=False).to_numpy()
         is_ood, chains = split_facts(triples, is_single, settings)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import pandas as pd
 import torch
@@ -49,7 +50,7 @@ class Report:
     ) -> Report:
         """The report of joined trials and their answers."""
         columns = {name: values.numpy() for name, values in trials.columns.items()}
-        rows = {
+        rows: dict[str, Any] = {
             "edit": trials.edits.numpy(),
             "kind": pd.Categorical.from_codes(columns["kind"], KINDS),
             "split": pd.Categorical.from_codes(columns["split"], PROBE_SPLITS),

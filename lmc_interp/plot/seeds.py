@@ -86,7 +86,7 @@ def lesions(table: pd.DataFrame, *, title: str = "Lesions") -> go.Figure:
     rows = measured(table, "lesions", "lesion")
     if rows["run"].nunique() > 1:
         raise ValueError(f"Choose one of the runs {in_order(rows['run'])} for this figure.")
-    has_fractions = "fraction" in rows and rows["fraction"].notna().any()
+    has_fractions = "fraction" in rows and bool(rows["fraction"].notna().any())
     fraction = rows["fraction"] if has_fractions else pd.Series(np.nan, rows.index)
     whole = rows[fraction.isna()]
     ends = rows["lesion"].map({"none": 0.0, "experts": 1.0})

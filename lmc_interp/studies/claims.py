@@ -23,6 +23,7 @@ from lmc_interp.studies.verdicts import (
 
 # Rates of collateral are near zero, where a tenth would let anything through.
 COLLATERAL_MARGIN = 0.02
+COLUMNS = ["where", "claim", "paper", "here", "verdict", "evidence"]
 
 
 @dataclass(frozen=True)
@@ -204,7 +205,7 @@ def claims_table(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
         shown = claim.rule.figures[: 1 if isinstance(claim.rule, Never) else None]
         ours = " and ".join(_described(figure.rows(tables)) for figure in shown)
         rows.append((claim.where, claim.statement, claim.paper, ours, verdict, evidence))
-    return pd.DataFrame(rows, columns=["where", "claim", "paper", "here", "verdict", "evidence"])
+    return pd.DataFrame(rows, columns=COLUMNS)
 
 
 def _described(rows: pd.DataFrame) -> str:

@@ -1,6 +1,7 @@
 """The map of edit site by strength, which §8 leaves undone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -15,7 +16,7 @@ from lmc_interp.sites import Site
 from lmc_interp.studies.edits import drawn_edits
 from lmc_interp.studies.tidy import Row, rows, sample, table
 
-OPERATORS = {"row": edit_row, "whitened": edit_whitened}
+OPERATORS: dict[str, Callable[..., Any]] = {"row": edit_row, "whitened": edit_whitened}
 UNRELATED_FACTS = 40
 COLLATERAL_BUDGETS = (0.005, 0.02)
 SETTING = ["operator", "component", "layer", "scale"]
@@ -49,7 +50,7 @@ def edit_map(
                 scaled = edits.at(scale=scale)
                 report = propagation(
                     model, scaled, unrelated=unrelated, co_resident=False, only_direct=False
-                )  # type: ignore[arg-type]
+                )
                 setting = (operator, site.component, site.layer, scale)
                 listed += _halves(report, dict(zip(SETTING, setting, strict=True)))
     return table(listed)

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.atomic import replace_file
 from lmc_interp.studies import damage, edit_sites, edits, learning, mechanism
-from lmc_interp.studies.claims import claims_table
+from lmc_interp.studies.claims import COLUMNS, claims_table
 from lmc_interp.studies.report import report_html
 from lmc_interp.studies.summaries import over_seeds
 from lmc_interp.studies.tidy import Row, table
@@ -24,6 +24,8 @@ from lmc_interp.zoo.runs import RECORD, RECORD_FORMAT, Run, find_runs
 ONSET_SUFFIX = "-onset"
 CELLS = ("dense-mem", "dense", "loop", "lmc")
 SHARED_SET = ("dense", "loop", "lmc")
+# The map is the slowest study, and these runs are there to answer other questions.
+WITHOUT_A_MAP = ("lmc-coarse", "lmc-step-loss", "lmc-separate")
 # They come from the training curve, whether or not the weights are there.
 FROM_THE_CURVE = ("onset", "curve")
 
@@ -59,10 +61,10 @@ def reproduce(
             keys = {"run": name, "seed": run.seed, "source": source}
             listed.setdefault(study, []).extend(keys | row for row in rows)
     tables = {study: table(rows) for study, rows in listed.items() if rows}
-    tables |= {"claims": claims_table(tables), "means": over_seeds(tables)}
-    replace_file(folder / "report.html", report_html(tables).encode())
+    tables = {"claims": claims_table(tables), **tables, "means": over_seeds(tables)}
     for name, frame in tables.items():
         replace_file(folder / f"{name}.csv", _as_text(frame).to_csv(index=False).encode())
+    replace_file(folder / "report.html", report_html(tables).encode())
     return tables
 
 
@@ -87,7 +89,8 @@ def measured(run: Run, others: Sequence[Run], device: str) -> Results:
     """The rows of every study that applies to a run. One that cannot be done says why."""
     if not run.has_weights:
         return run.contents["results"]
-    model, results = load(run.folder, device=device), {}
+    model = load(run.folder, device=device)
+    results: dict[str, pd.DataFrame] = {}
     skipped = []
     for name, study in _studies(model, run, others, results):
         try:
@@ -110,9 +113,8 @@ def _studies(
     if model.kg is None:
         return
     yield from of(learning.curve)
-    # The full recipe's rate is not that of the runs which are there to measure onsets.
-    stand_ins = [o for o in others if o.name == run.name + ONSET_SUFFIX]
-    if model.history.recipe and not model.history.recipe["decay_fraction"] and not stand_ins:
+    has_a_stand_in = any(other.name == run.name + ONSET_SUFFIX for other in others)
+    if model.history.recipe and not model.history.recipe["decay_fraction"] and not has_a_stand_in:
         yield from of(learning.onset)
     if run.name.endswith(ONSET_SUFFIX):
         return
@@ -124,7 +126,10 @@ def _studies(
         yield from of(edits.precision, edits.leakage)
     elif not model.config.n_experts and not model.config.looped:
         yield from of(damage.deletion)
-    yield from of(edits.hops if model.graph.hops > 2 else edit_sites.edit_map)
+    if model.graph.hops > 2:
+        yield from of(edits.hops)
+    elif run.name not in WITHOUT_A_MAP:
+        yield from of(edit_sites.edit_map)
     if "edit_map" in done:
         yield "equal_collateral", lambda: edit_sites.equal_collateral(done["edit_map"])
     if snapshot_steps(run.folder):
@@ -142,9 +147,9 @@ def _sharing(model: Transformer, run: Run, others: Sequence[Run]) -> list[Transf
 
 def _refuse_to_overwrite(folder: Path) -> None:
     """An earlier reproduction may be replaced, but not somebody's own tables or page."""
-    report = folder / "report.html"
-    is_ours = report.is_file() and b'name="generator" content="lmc_interp"' in report.read_bytes()
-    if not is_ours and (report.exists() or any(folder.glob("*.csv"))):
+    claims = folder / "claims.csv"
+    is_ours = claims.is_file() and claims.read_bytes().startswith(",".join(COLUMNS).encode())
+    if not is_ours and ((folder / "report.html").exists() or any(folder.glob("*.csv"))):
         raise FileExistsError(
             f"{folder} holds other CSV files or another report. Choose a new one."
         )

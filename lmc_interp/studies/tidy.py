@@ -30,7 +30,8 @@ def table(listed: Iterable[Row]) -> pd.DataFrame:
     frame = pd.DataFrame(list(listed))
     keys = [name for name in frame if name not in VALUES]
     frame = frame.reindex(columns=[*keys, *VALUES])
-    frame[keys] = frame[keys].convert_dtypes(convert_string=False)
+    numbers = frame[keys].select_dtypes("number")  # A missing step must not make the others 1.0.
+    frame[numbers.columns] = numbers.convert_dtypes()
     return frame.astype({"value": float, "hits": "Int64", "total": "Int64"})
 
 

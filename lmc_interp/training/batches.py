@@ -86,7 +86,8 @@ class Batches:
 
     def _layout(self) -> Tree:
         """One token per entity, then one per query: the last token of that query."""
-        packing, paths = self.packing, []
+        packing = self.packing
+        paths: list[Tensor] = []
 
         def after(earlier: Int[Tensor, "token pos"]) -> Int[Tensor, "token pos+1"]:
             start = sum(map(len, paths))

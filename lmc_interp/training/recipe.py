@@ -12,7 +12,7 @@ from lmc_interp.errors import unknown
 from lmc_interp.zoo.catalogue import recipe_files
 
 _STALE_AFTER = {
-    "file": ("entities", "relations", "degree", "phi", "seed"),
+    "file": ("entities", "relations", "degree"),
     "files": ("dataset",),
     "dataset": ("files",),
 }
@@ -100,6 +100,8 @@ def _read_toml(source: str | Path, derived: tuple[Path, ...]) -> dict[str, Any]:
     shipped, beside = recipe_files(), derived[-1].parent if derived else Path()
     file = beside / Path(source).expanduser()
     file = shipped.get(source, file) if isinstance(source, str) else file
+    if file.is_dir() or (file.is_file() and file.suffix in (".tsv", ".csv", ".jsonl", ".parquet")):
+        raise ValueError(f"{file} is no recipe. For a graph: lmc-interp train lmc --graph {file}")
     if not file.is_file():
         raise unknown("recipe (or file)", str(source), shipped)
     if file.resolve() in derived:

@@ -1,4 +1,4 @@
-"""The processes that share a training run: one, or those of `accelerate launch`."""
+"""The processes that share a training run: one, or those of `accelerate launch` or torchrun."""
 
 import os
 from contextlib import AbstractContextManager, nullcontext

@@ -15,7 +15,7 @@ from lmc_interp.editing.probes import editable
 from lmc_interp.editing.report import Report
 from lmc_interp.plot.style import CELLS, colours, label, styled
 from lmc_interp.sites import Site
-from lmc_interp.widget.view import Choice, answers_html, measure
+from lmc_interp.widget.view import Choice, answers_html, column, measure
 from lmc_interp.zoo.checkpoint import load
 
 MEASURES = ("direct", "strong", "weak", "unrelated 1-hop", "unrelated 2-hop")
@@ -62,8 +62,9 @@ class Explorer(widgets.VBox):
         self.answers, self.source = widgets.HTML(), widgets.HTML()
         self.figure = go.FigureWidget(styled(go.Figure(), "", height=230))
         self.figure.update_layout(margin_t=10, yaxis={"range": [0, 1.04], "title": "rate"})
+        ticks = [name.replace(" ", "<br>") for name in MEASURES]
         for name, colour in colours(models).items():
-            self.figure.add_bar(name=label(name), x=MEASURES, marker_color=colour, hoverinfo="text")
+            self.figure.add_bar(name=label(name), x=ticks, marker_color=colour, hoverinfo="text")
         wrapping = widgets.Layout(flex_flow="row wrap")
         rows = (self.shown.values(), (self.head, self.relation, self.to), (self.site, self.scale))
         controls = [widgets.HBox(list(row), layout=wrapping) for row in rows]
@@ -132,7 +133,8 @@ class Explorer(widgets.VBox):
             name: measure(self.models[name], edit, scale) for name, edit in edits.items()
         }
         self.code = choice.code(list(edits), scale, self.loading)
-        self.answers.value = (answers_html(edits, self.reports) if edits else "") + "".join(notes)
+        columns = {n: column(self.models[n], edits[n], scale, r) for n, r in self.reports.items()}
+        self.answers.value = (answers_html(columns) if edits else "") + "".join(notes)
         self.source.value = f'<pre style="line-height:1.4">{escape(self.code)}</pre>'
         with self.figure.batch_update():
             for name, bar in zip(colours(self.models), self.figure.data, strict=True):

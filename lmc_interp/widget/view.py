@@ -13,10 +13,17 @@ from lmc_interp.editing.propagation import propagation
 from lmc_interp.editing.report import Report
 from lmc_interp.editing.rows import edit_row
 from lmc_interp.editing.strength import failures_counted
+from lmc_interp.engine.metrics import prediction
+from lmc_interp.engine.sweep import sweep
 from lmc_interp.plot.style import label
 from lmc_interp.sites import Site
 
 MOST_PROBES = 40
+RATES = ("strong", "unrelated 1-hop", "unrelated 2-hop")
+_STYLE = """<style>
+.lmc-answers th, .lmc-answers td { padding: 0 0.8em; text-align: left; line-height: 1.45 }
+.lmc-answers thead th { border-bottom: 1px solid #999 }
+</style>"""
 _OPTIONS = {"only_correct": False, "only_direct": False, "co_resident": False}
 
 
@@ -54,37 +61,33 @@ def measure(model: Transformer, edit: Edit, scale: float) -> Report:
     return propagation(model, edit.at(scale=scale), **_OPTIONS)  # type: ignore[arg-type]
 
 
-def answers_html(edits: Mapping[str, Edit], reports: Mapping[str, Report]) -> str:
-    """The models side by side: where each is edited, and every answer before and after."""
-    columns = {label(name): _column(edits[name], report) for name, report in reports.items()}
-    table = pd.DataFrame(columns).to_html(escape=False, border=0, classes="lmc-answers")
-    return (
-        "<style>.lmc-answers th, .lmc-answers td { padding: 0 .8em; text-align: left; "
-        f"line-height: 1.7 }} .lmc-answers thead th {{ border-bottom: 1px solid #999 }}</style>{table}"
-    )
+def answers_html(columns: Mapping[str, dict[str, str]]) -> str:
+    """The models' columns side by side."""
+    table = pd.DataFrame({label(name): cells for name, cells in columns.items()})
+    return _STYLE + table.to_html(escape=False, border=0, classes="lmc-answers")
 
 
-def _column(edit: Edit, report: Report) -> dict[str, str]:
-    terms, kg = edit.terms, report.queries.kg
-    assert kg is not None
+def column(model: Transformer, edit: Edit, scale: float, report: Report) -> dict[str, str]:
+    """Where a model is edited, every answer before and after, and the rates."""
+    terms, names = edit.terms, model.graph.vocab.names
     matrix = f"expert {int(terms.experts)}" if terms.component == "memory" else "MLP"
     cells = {"routed to": f"{matrix}, layer {int(terms.layers)}"}
-    cells["strength"] = f"{float(edit.strengths):.3g}" if edit.succeeded else "none succeeds"
-    rows = report.rows
-    asked = rows[rows["kind"].isin(["direct", "probe"])].head(1 + MOST_PROBES)
-    # The queries that the edit implies an answer to come first.
-    asked = asked.sort_values("excluded", na_position="first", kind="stable")
-    for row, query in zip(
-        asked.itertuples(), report.queries[asked.index.to_numpy().copy()].text, strict=True
-    ):
-        if pd.isna(row.excluded):
-            before, expected, after = map(
-                escape, kg.vocab.decode([row.before, row.expected, row.after])
+    strength = float(edit.strengths) * scale
+    cells["strength"] = f"{strength:.3g}" if edit.succeeded else "none succeeds"
+    asked = report.rows[report.rows["kind"].isin(["direct", "probe"])]
+    asked = asked.sort_values("excluded", na_position="first", kind="stable").head(1 + MOST_PROBES)
+    queries = report.queries[asked.index.tolist()]
+    # The report does not run a query that the edit implies no answer to.
+    over = {"scale": [0, scale]}
+    answers = sweep(model, queries, edit, over=over, metric=prediction()).to_numpy().astype(int)
+    for row, query, before, after in zip(asked.itertuples(), queries.text, *answers, strict=True):
+        old, new = escape(names[before]), escape(names[after])
+        if pd.notna(row.excluded):
+            cells[f"<small>{escape(query)} ({row.excluded})</small>"] = (
+                f"<small>{old} → {new}</small>"
             )
-            mark, colour = ("✓", "#007a5a") if row.after == row.expected else ("✗", "#c2500a")
-            cells[f"{escape(query)} ⇒ {expected}"] = (
-                f'{before} → <b style="color:{colour}">{after} {mark}</b>'
-            )
-    for name in ("strong", "unrelated 1-hop", "unrelated 2-hop"):
-        cells[name] = str(report.rate(name))
-    return cells
+            continue
+        mark, colour = ("✓", "#007a5a") if after == row.expected else ("✗", "#c2500a")
+        title = f"{escape(query)} ⇒ {escape(names[row.expected])}"
+        cells[title] = f'{old} → <b style="color:{colour}">{new} {mark}</b>'
+    return cells | {name: str(report.rate(name)) for name in RATES}

@@ -7,7 +7,7 @@ from importlib.metadata import version
 import pandas as pd
 import torch
 
-from tests.benchmarks import functions, scaling, studies, training
+from tests.benchmarks import files, functions, language, scaling, studies, training
 from tests.benchmarks.sizes import SIZES
 
 SUITES = {
@@ -17,6 +17,9 @@ SUITES = {
     "forward": studies.forward,
     "training": training.training,
     "scaling": scaling.scaling,
+    "gpt2": language.patching,
+    "files": files.reading,
+    "explorer": functions.explorer,
     "functions": functions.functions,
 }
 
@@ -34,6 +37,8 @@ for name in options.size:
     size = SIZES[name](options.device, options.repeats)
     for suite in options.only:
         table = pd.DataFrame(SUITES[suite](size))
+        if table.empty:
+            continue
         print(
             f"\n{suite}, {name} size",
             table.to_string(index=False, na_rep="", float_format="{:.3g}".format),

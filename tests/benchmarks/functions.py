@@ -3,6 +3,8 @@
 import statistics
 import tempfile
 import warnings
+from functools import partial
+from statistics import median
 
 import lmc_interp as li
 from lmc_interp import ALL, Site
@@ -83,3 +85,24 @@ def functions(size):
                     1000 * statistics.median(times)
                 )
     return table.values()
+
+
+def explorer(size):
+    """The time from a control's change to the finished view, with all four cells on show."""
+    if not size.is_trained:
+        return
+    widget = li.explore()
+    changes = {
+        "head": widget.head.options[1:21],
+        "to": widget.to.options[1:21],
+        "site": [site for _, site in widget.site.options[::-1]],
+        "scale": [quarter / 4 for quarter in range(9, 29)],
+    }
+    for name, values in changes.items():
+        times = [timed(partial(setattr, getattr(widget, name), "value", v))[1] for v in values]
+        yield {
+            "control": name,
+            "changes": len(times),
+            "median": median(times),
+            "slowest": max(times),
+        }

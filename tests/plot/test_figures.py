@@ -1,8 +1,11 @@
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import stats
 
 import lmc_interp as li
 from lmc_interp import ALL
+from tests.helpers import lively, tiny_config
 
 
 @pytest.fixture
@@ -35,5 +38,88 @@ def test_too_many_axes_are_refused(grid):
 def test_bars_show_the_reports_rates_and_counts(shipped):
     model = shipped("lmc")
     report = li.propagation(model, li.edit_row(model, *li.sample_edits(model.kg, 10)))
-    strong = li.plot.propagation({"lmc": report}).data[1]
-    assert (strong.y, strong.hovertext) == ((report.strong.value,), (f"strong: {report.strong}",))
+    [bars] = li.plot.propagation({"lmc": report}).data
+    assert (bars.x[1], bars.y[1]) == ("strong", report.strong.value)
+    assert bars.hovertext[1] == f"LMC: {report.strong}"
+    [bins] = li.plot.leakage(report).data
+    assert bins.y == pytest.approx(report.leakage()["rate"].tolist(), nan_ok=True)
+
+
+def test_lines_have_the_intervals_of_rates_and_of_means(grid):
+    line = li.plot.lines(grid).data[2]
+    low, high = stats.ttest_1samp(grid[1, 2].to_numpy(), 0).confidence_interval()
+    assert (
+        line.y[1] - line.error_y.arrayminus[1],
+        line.y[1] + line.error_y.array[1],
+    ) == pytest.approx((low, high))
+    hits = (grid > 0).sel(pos=2).astype(float)
+    [line] = li.plot.lines(hits).data
+    assert line.y + line.error_y.array == pytest.approx(li.rates(hits)["high"].to_numpy())
+
+
+def test_a_run_that_never_crossed_is_drawn_where_it_ended():
+    rows = [
+        ("dense", "step", np.inf),
+        ("dense", "steps run", 900),
+        ("lmc", "step", 50),
+        ("lmc", "steps run", 50),
+    ]
+    table = pd.DataFrame(rows, columns=["run", "measure", "value"]).assign(hits=None, total=None)
+    never, mark, crossed, _ = li.plot.onsets(table).data
+    assert (never.y[0], never.marker.pattern.shape, mark.marker.symbol[0]) == (
+        900,
+        "/",
+        "triangle-up",
+    )
+    assert (crossed.y[0], crossed.marker.pattern.shape) == (50, "")
+
+
+def test_the_routing_map_counts_every_fact(lmc):
+    [trace], reads = li.plot.routing(lmc).data, li.routing(lmc).query("step == 0")
+    relation = trace.x[3]
+    experts = reads.loc[reads["query"].str.endswith(f" {relation}"), "expert"]
+    assert trace.z[:, 3] == pytest.approx(np.bincount(experts, minlength=5) / len(experts))
+
+
+def test_a_path_ends_in_the_answer_and_names_the_experts(shipped):
+    model = shipped("lmc")
+    query = model.kg.split("ood")[0]
+    [trace] = li.plot.path(model, query).data
+    assert trace.text[-1][-1] == li.run(model, query).names[0]
+    assert f"expert {li.routing(model, query)['expert'][1]} " in trace.text[5][-1]
+
+
+def test_the_graph_around_an_edit_shows_the_models_answers(shipped):
+    model = shipped("lmc")
+    [edit] = li.edit_row(model, *li.sample_edits(model.kg, 1))
+    nodes = [
+        a for a in li.plot.edit_graph(model, edit).layout.annotations if "→" in (a.hovertext or "")
+    ]
+    before, after = nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]
+    queries = [node.hovertext.split(" →")[0] for node in after]
+    assert [node.text for node in before] == li.run(model, queries).names
+    assert [node.text for node in after] == li.run(model, queries, edit).names
+
+
+def test_displays_keep_names_as_text():
+    triples = [("<b>x</b>", "r", "<i>y</i>"), ("<i>y</i>", "r", "<b>x</b>")]
+    model = lively(tiny_config("lmc"), li.KnowledgeGraph.from_triples(triples))
+    edits = li.edit_row(model, model.kg.facts[:1], to="<b>x</b>", strength=1.0)
+    assert "&lt;b&gt;x" in edits._repr_html_()
+    figures = (
+        li.plot.path(model, "<b>x</b> r"),
+        li.plot.routing(model, "head"),
+        li.plot.edit_graph(model, edits[0]),
+    )
+    for shown in (*(str(f.to_dict()) for f in figures), edits._repr_html_()):
+        assert "<b>x" not in shown
+        assert "<i>y" not in shown
+    assert "single-valued facts" in model.kg._repr_html_()
+
+
+def test_every_listed_site_can_be_recorded(model):
+    assert ("router" in model.sites.index) == bool(model.config.n_experts)
+    for components, row in model.sites.iterrows():
+        name = components.split(", ")[0]
+        recording = li.run(model, "e0 r1", record=name)[name]
+        assert recording.ndim == 2 + bool(row["layers"]) + len(row["axes"].split(", "))

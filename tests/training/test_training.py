@@ -10,20 +10,8 @@ from lmc_interp.training.batches import Batches, Packing
 from lmc_interp.training.muon import StackedMuon
 from lmc_interp.training.objective import Objective
 from lmc_interp.training.recipe import read_recipe
-from tests.helpers import TINY, close, is_hooked, last_logits, unpacked, weights_hash
+from tests.helpers import RECIPE, close, is_hooked, last_logits, unpacked, weights_hash
 
-RECIPE = li.Recipe(
-    model="lmc",
-    config=TINY | {"n_experts": 4, "layers_per_step": 1},
-    graph={"entities": 24, "relations": 10, "degree": 6, "phi": 3, "min_ood_queries": 12},
-    steps=12,
-    lr=0.01,
-    warmup_steps=2,
-    decay_fraction=0.5,
-    balance=0.01,
-    groups=8,
-    eval_every=4,
-)
 TOML = """
 model = "loop"
 steps = 4
@@ -182,3 +170,38 @@ def test_bad_recipes_name_their_cause(tmp_path, text, message):
     (tmp_path / "bad.toml").write_text(text)
     with pytest.raises(ValueError, match=message):
         li.train(read_recipe(tmp_path / "bad.toml"))
+
+
+def test_a_run_stops_once_it_has_crossed_and_stays_stopped(tmp_path):
+    first = next(row["step"] for row in train().history.evaluations if row["ood"] > 0)
+    assert first < RECIPE.steps
+    for _ in range(2):
+        assert train(tmp_path, stop_at_ood=0).history.step == first
+
+
+def test_an_unfinished_run_at_a_constant_rate_can_be_given_more_steps(tmp_path):
+    train(tmp_path, decay_fraction=0, callback=lambda model, row: row["step"] == 8)
+    longer = train(tmp_path, decay_fraction=0, steps=16)
+    assert weights_hash(longer) == weights_hash(train(decay_fraction=0, steps=16))
+
+
+def test_the_step_loss_is_the_mean_over_earlier_steps_outputs(lmc, kg):
+    batch = Batches(kg, Packing(groups=4), 0, "cpu")[0]
+    plain = RECIPE.model_copy(update={"precision": "float32"})
+    losses = [Objective(lmc, plain.model_copy(update={"step_loss": w}))(batch) for w in (0, 2)]
+    site = li.Site("resid_pre_memory", pos=-1)
+    latents = li.run(lmc, unpacked(batch, kg), record=site)[site]
+    logits = lmc.unembed(lmc.ln_final(latents)).mT
+    expected = torch.nn.functional.cross_entropy(logits, batch.answers[:, None].expand(-1, 3))
+    close(losses[1] - losses[0], 2 * expected)
+
+
+def test_a_recipe_derives_from_a_file_beside_it(tmp_path):
+    (tmp_path / "a.toml").write_text('base = "lmc-coarse"\nlr = 0.5')
+    (tmp_path / "b.toml").write_text('base = "a.toml"\nconfig = { top_k = 1 }')
+    assert read_recipe(tmp_path / "b.toml") == read_recipe(
+        "lmc-coarse", lr=0.5, config={"top_k": 1}
+    )
+    (tmp_path / "a.toml").write_text('base = "b.toml"')
+    with pytest.raises(ValueError, match="is its own base"):
+        read_recipe(tmp_path / "b.toml")

@@ -1,0 +1,70 @@
+# %% [markdown]
+# # GPT-2
+#
+# The same sites, patches, sweeps and edits work on a TransformerLens `TransformerBridge`, with
+# prompts in place of graph queries. The first run downloads GPT-2.
+
+# %%
+import torch
+from transformer_lens.model_bridge import TransformerBridge
+
+import lmc_interp as li
+from lmc_interp import ALL, patch
+
+model = TransformerBridge.boot_transformers("openai-community/gpt2", device="cpu")
+clean = "After John and Mary went to the store, Mary gave a bottle of milk to"
+corrupt = "After John and Mary went to the store, John gave a bottle of milk to"
+li.run(model, [clean, corrupt]).names
+
+# %% [markdown]
+# ## Patching
+#
+# We restore one residual of the clean prompt at a time. What decides between the names sits at
+# the repeated name (position 10) in early layers, and at the last position in late ones.
+
+# %%
+swap, gap = patch("resid_pre", source=clean), li.logit_diff("John", minus="Mary")
+grid = li.sweep(model, corrupt, swap, over={"pos": ALL, "layer": ALL}, metric=gap)
+li.plot.heatmap(grid, title="John − Mary, with one residual restored")
+
+# %% [markdown]
+# ## Causal tracing
+#
+# Now a fact. With noise on the subject, GPT-2 forgets the answer. Restoring the subject's last
+# token brings some of it back in the middle layers, and the prompt's last token in the late ones.
+
+# %%
+fact = li.Fact("Osaka", "{} is a city in the country of", "Japan")
+print(model.to_str_tokens(fact.query))
+trace = li.causal_trace(model, fact.query, subject="Osaka", metric=li.probability("Japan"))
+print(f"clean {trace['clean'].item():.3f}, corrupted {trace['corrupted'].item():.3f}")
+li.plot.heatmap(trace)
+
+# %% [markdown]
+# ## ROME
+#
+# ROME needs the covariance of an MLP's keys over ordinary text. For real work, name a large
+# corpus, as a file or a dataset. To be quick, we let GPT-2 write a small one.
+
+# %%
+torch.manual_seed(0)
+starts = torch.full((48, 1), model.tokenizer.bos_token_id)
+samples = model.generate(starts, max_new_tokens=32, stop_at_eos=False, top_k=200, verbose=False)
+edit = li.edit_rome(model, fact, to="Spain", corpus=model.tokenizer.batch_decode(samples[:, 1:]))
+edit
+
+# %% [markdown]
+# The probes are ours to write: other wordings, other cities that should stay in Japan, and a
+# question that needs the fact as its first hop.
+
+# %%
+probes = li.TextProbes(
+    paraphrases=["To visit {}, you must travel to", "The people of {} are citizens of"],
+    neighbours=[f"{city} is a city in the country of" for city in ("Kyoto", "Nagoya", "Tokyo")],
+    two_hop=[("Most people in {} speak", "Japanese", "Spanish")],
+)
+report = li.propagation(model, edit, probes=probes, only_correct=False)
+report.table[["kind", "query", "before", "after", "margin_before", "margin_after"]].round(1)
+
+# %% [markdown]
+# A margin is the new answer's logit less the old one's.

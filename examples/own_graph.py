@@ -1,0 +1,87 @@
+# %% [markdown]
+# # Your own graph
+#
+# Any table of (head, relation, tail) will do. Ours is a made-up railway, saved as a spreadsheet
+# would save it: with a title, semicolons and names that hold spaces. Each line leads from a
+# station to one other, but a station can have several shops.
+
+# %%
+import random
+from pathlib import Path
+from tempfile import mkdtemp
+
+import lmc_interp as li
+
+random.seed(0)
+places = ["Bridge", "Park", "Market", "Harbour", "Castle", "Mill", "Gate", "Square"]
+stations = [
+    f"{side} {place}" for side in ("North", "South", "East", "West", "Old") for place in places
+]
+colours = [
+    "red",
+    "blue",
+    "green",
+    "gold",
+    "grey",
+    "pink",
+    "teal",
+    "plum",
+    "lime",
+    "navy",
+    "rust",
+    "jade",
+]
+rows = [
+    (station, f"{colour} line", random.choice(stations))
+    for station in stations
+    for colour in colours
+]
+rows += [
+    (station, "has shop", shop)
+    for station in stations
+    for shop in random.sample(["bakery", "café", "florist"], 2)
+]
+
+file = Path(mkdtemp(), "railway.csv")
+file.write_text(
+    "\n".join(["Railway map", "Subject;Predicate;Object", *map(";".join, rows)]), "utf-8"
+)
+kg = li.KnowledgeGraph.from_file(file)
+kg
+
+# %% [markdown]
+# Chains are made of the single-valued facts. φ is the number of training chains per such fact,
+# and this graph cannot supply the paper's 12.6. Training would warn if it were under 3.
+
+# %%
+model = li.train("quick", kg=kg, steps=900, progress=False)
+model
+
+# %% [markdown]
+# ## Asking it
+#
+# A query is a tuple of names. Any of a station's shops counts as right.
+
+# %%
+queries = [
+    ("Old Mill", "red line"),
+    ("Old Mill", "red line", "blue line"),
+    ("Old Mill", "has shop"),
+]
+result = li.run(model, queries)
+list(zip(result.queries.text, result.names, result.correct.tolist(), strict=True))
+
+# %% [markdown]
+# ## Rerouting a line
+#
+# Every primitive works as it does on the shipped models. We send one line elsewhere, and the
+# journeys that begin with it follow.
+
+# %%
+facts, tails = li.sample_edits(kg, 50)
+edits = li.edit_row(model, facts, to=tails)
+print("strong propagation:", li.propagation(model, edits).strong)
+li.plot.edit_graph(model, edits[0])
+
+# %% [markdown]
+# From a shell, the same is `lmc-interp train quick --graph railway.csv`.

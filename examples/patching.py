@@ -1,0 +1,61 @@
+# %% [markdown]
+# # Patching and HOLDANS
+#
+# A pair is two 2-hop queries with the same second relation, but other bridges and answers. If
+# moving an activation from the donor makes the recipient give the donor's answer, that activation
+# carried the bridge, or already the answer.
+
+# %%
+import lmc_interp as li
+from lmc_interp import ALL, Site, patch
+
+model = li.load("lmc")
+pairs = model.kg.bridge_pairs(120)
+print("recipient:", pairs.recipient.text[0], " donor:", pairs.donor.text[0])
+
+swap = patch(Site("resid", step=0, pos=1), source=pairs.donor)
+patched = li.run(model, pairs.recipient, swap)
+print("flipped:", li.Rate.of(patched.predictions == pairs.donor.answers))
+
+# %% [markdown]
+# ## Everywhere at once
+#
+# `sweep` moves the same patch over layers and positions. What decides the answer sits at the
+# first relation (position 1) for a while, and then moves to the last position.
+
+# %%
+flips = li.flips_to(pairs.donor)
+grid = li.sweep(model, pairs.recipient, swap, over={"layer": ALL, "pos": ALL}, metric=flips)
+li.plot.heatmap(grid)
+
+# %% [markdown]
+# Attention must do the moving. This patches one head at a time, at the last position.
+
+# %%
+heads = patch(Site("head", pos=-1), source=pairs.donor)
+gap = li.logit_diff(pairs.donor)
+li.plot.heatmap(
+    li.sweep(model, pairs.recipient, heads, over={"layer": ALL, "head": ALL}, metric=gap)
+)
+
+# %% [markdown]
+# ## Bridge or answer?
+#
+# A late patch may flip the answer simply by copying it. HOLDANS (Eq. 7) rules that out: within the
+# plane of the two answers' embeddings, the recipient keeps its own value.
+#
+# $$h = P_U h_\text{recipient} + (I - P_U)\, h_\text{donor}$$
+#
+# Both flip the answer in the middle of the model, where there is still time to compute it. After
+# the last layer only the FULL patch does.
+
+# %%
+holds = {"FULL": None, "HOLDANS": li.answer_directions(model, pairs)}
+
+
+def interchange(layer, mode):
+    return patch(Site("resid", layer=layer, pos=-1), source=pairs.donor, hold=mode)
+
+
+over = {"layer": ALL, "mode": holds}
+li.plot.lines(li.sweep(model, pairs.recipient, interchange, over=over, metric=flips))
