@@ -74,8 +74,10 @@ def numbered(table: pd.DataFrame) -> tuple[Vocabulary, Triples]:
 def _names(column: pd.Series) -> pd.Series:
     if pd.api.types.is_float_dtype(column):  # A column of ids that once had a gap.
         column = column.convert_dtypes()
-    names = column.astype("string").str.strip()
-    for row in column.index[names.fillna("").eq("").to_numpy(bool)][:1]:
+    # Names that look the same are the same, whichever program typed their accents and spaces.
+    codes, distinct = column.astype("string").fillna("").factorize()
+    names = pd.Series(distinct.str.normalize("NFC").str.replace("\xa0", " ").str.strip()[codes])
+    for row in column.index[names.eq("").to_numpy(bool)][:1]:
         raise ValueError(
             f"Row {row} has no {column.name}. If pandas read a name such as NA as missing, read "
             "the table with keep_default_na=False."

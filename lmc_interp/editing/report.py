@@ -58,11 +58,9 @@ class Report:
             "expected": columns["expected"],
             "after": after.numpy(),
             "cosine": columns["cosine"],
-            **{
-                name: columns[name] for name in ("margin_before", "margin_after") if name in columns
-            },
             "excluded": first_failed(trials.gates),
         }
+        rows |= {name: values for name, values in columns.items() if name.startswith("margin")}
         return cls(facts, trials.queries, pd.DataFrame(rows))
 
     def __repr__(self) -> str:

@@ -16,8 +16,7 @@ from lmc_interp.editing.report import Report
 from lmc_interp.editing.rows import edit_row
 from lmc_interp.editing.strength import failures_counted
 from lmc_interp.engine.sweep import accuracy
-from lmc_interp.localization.probes import confident_facts
-from lmc_interp.studies.tidy import rows, sample, table
+from lmc_interp.studies.tidy import confident, rows, sample, table
 from lmc_interp.zoo.checkpoint import load, snapshot_steps
 
 FACTS, CONFIDENT_FACTS, HOP_FACTS = 200, 100, 100
@@ -51,7 +50,7 @@ def precision(model: Transformer) -> pd.DataFrame:
 
     The strength is searched again for each number of rows, or fixed at the median for one row.
     """
-    facts, width = confident_facts(model).facts, model.config.d_expert
+    facts, width = confident(model).facts, model.config.d_expert
     one_row = _paper_edits(model, CONFIDENT_FACTS, facts)
     strengths = {
         "searched": None,
@@ -70,7 +69,7 @@ def precision(model: Transformer) -> pd.DataFrame:
 
 def leakage(model: Transformer) -> pd.DataFrame:
     """Co-resident facts that a one-row edit moves, by the lower end of their cosine's bin (G.2)."""
-    edits = _paper_edits(model, CONFIDENT_FACTS, confident_facts(model).facts)
+    edits = _paper_edits(model, CONFIDENT_FACTS, confident(model).facts)
     bins = measure(model, edits, unrelated=0).leakage()
     counts = zip(bins.index, bins["hits"], bins["total"], strict=True)
     return table(

@@ -9,8 +9,7 @@ from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.counting import Rate
 from lmc_interp.localization import causal
 from lmc_interp.localization import routing as router
-from lmc_interp.localization.probes import confident_facts
-from lmc_interp.studies.tidy import rate_of, rows, sample, table
+from lmc_interp.studies.tidy import confident, rate_of, rows, sample, table
 
 FACTS, INTERCHANGE_PAIRS, BRIDGE_PAIRS, CHAINS = 100, 120, 200, 1000
 
@@ -37,7 +36,7 @@ def routing(model: Transformer) -> pd.DataFrame:
 
 def knockout(model: Transformer) -> pd.DataFrame:
     """Recall of 100 confident facts without their expert, beside the controls (Table 19)."""
-    queries, listed = confident_facts(model, FACTS).queries, []
+    queries, listed = confident(model, FACTS).queries, []
     for reading in ("zeroed", "re-routed"):
         grid = causal.expert_knockout(model, queries, reroute=reading == "re-routed")
         for cell in grid:

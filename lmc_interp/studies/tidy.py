@@ -1,4 +1,4 @@
-"""The rows that all studies' tables are made of."""
+"""What all studies share: the rows of their tables, and their samples."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -10,6 +10,7 @@ import xarray as xr
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.counting import Rate
 from lmc_interp.data.queries import Queries
+from lmc_interp.localization.probes import ProbeSet, confident_facts
 
 VALUES = ["measure", "value", "hits", "total"]
 
@@ -44,6 +45,13 @@ def rate_of(grid: xr.DataArray) -> Rate:
 def sample(queries: Queries, most: int) -> Queries:
     """The same random queries every time."""
     return queries[np.sort(np.random.default_rng(0).permutation(len(queries))[:most])]
+
+
+def confident(model: Transformer, most: int | None = None) -> ProbeSet:
+    """`confident_facts`, for a study that needs some."""
+    if not (probes := confident_facts(model, most)):
+        raise ValueError(f"The model is confident of no fact with a probe: {probes}.")
+    return probes
 
 
 def across(

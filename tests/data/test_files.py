@@ -1,4 +1,5 @@
 import json
+from unicodedata import normalize
 
 import datasets
 import pandas as pd
@@ -51,6 +52,7 @@ def test_names_stay_text():
         "Facts, places and names, all of them\nExported today,,\n" + CSV,
         "sep=;\n" + FRAME.to_csv(sep=";", index=False),
         CSV + CSV,
+        normalize("NFD", CSV).replace("New York", "New\xa0York", 1),
         TSV.replace("\t", " \t "),
     ],
 )
