@@ -23,6 +23,7 @@ myst_heading_anchors = 3
 nb_execution_mode = "cache"
 nb_execution_timeout = 900
 nb_execution_raise_on_error = True
+nb_merge_streams = True
 nb_output_stderr = "remove"  # Progress bars.
 os.environ["IPYTHONDIR"] = str(HERE / "ipython")
 

@@ -19,8 +19,8 @@ li.plot.edit_graph(lmc, edit)
 # %% [markdown]
 # ## A hundred facts, in each cell
 #
-# Each edit is judged alone, at the first strength that changes the direct answer. The edit takes
-# in every cell. It carries through in all but Dense, where it also moves the most other facts.
+# Each edit is judged alone, at the first strength that changes the direct answer. Nearly all take.
+# They carry through in every cell but Dense, where they also move the most other facts.
 
 # %%
 reports = {}
@@ -34,7 +34,8 @@ li.plot.propagation(reports, ["direct", "strong", "weak", "unrelated 1-hop"])
 #
 # The paper finds that edits barely propagate in Loop. Layers 2, 5, 8 and 11 of Loop are one
 # matrix, and here is the same edit with its key taken at each layer. It propagates if the key
-# comes from the first step, where a 2-hop query reads its first fact.
+# comes from the first step, where a 2-hop query reads its first fact. In LMC too only some sites
+# work, and one of its MLPs does as well as the memory at twice the strength.
 
 # %%
 table = li.studies.across(

@@ -31,7 +31,8 @@ li.plot.heatmap(grid, title="John − Mary, with one residual restored")
 # ## Causal tracing
 #
 # Now a fact. With noise on the subject, GPT-2 forgets the answer. Restoring the subject's last
-# token brings some of it back in the middle layers, and the prompt's last token in the late ones.
+# token (position 2) brings it back in early and middle layers, and the prompt's last token in
+# late ones.
 
 # %%
 fact = li.Fact("Osaka", "{} is a city in the country of", "Japan")
@@ -67,4 +68,5 @@ report = li.propagation(model, edit, probes=probes, only_correct=False)
 report.table[["kind", "query", "before", "after", "margin_before", "margin_after"]].round(1)
 
 # %% [markdown]
-# A margin is the new answer's logit less the old one's.
+# A margin is the new answer's logit less the old one's. The edit holds in other wordings, and
+# Osaka now speaks Spanish. But it is not local: the other cities have moved to Spain with it.

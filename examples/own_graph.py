@@ -13,39 +13,18 @@ from tempfile import mkdtemp
 import lmc_interp as li
 
 random.seed(0)
-places = ["Bridge", "Park", "Market", "Harbour", "Castle", "Mill", "Gate", "Square"]
-stations = [
-    f"{side} {place}" for side in ("North", "South", "East", "West", "Old") for place in places
-]
-colours = [
-    "red",
-    "blue",
-    "green",
-    "gold",
-    "grey",
-    "pink",
-    "teal",
-    "plum",
-    "lime",
-    "navy",
-    "rust",
-    "jade",
-]
-rows = [
-    (station, f"{colour} line", random.choice(stations))
-    for station in stations
-    for colour in colours
-]
-rows += [
-    (station, "has shop", shop)
-    for station in stations
-    for shop in random.sample(["bakery", "café", "florist"], 2)
-]
+places = "Bridge, Park, Market, Harbour, Castle, Mill, Gate, Square".split(", ")
+stations = [f"{side} {p}" for side in ("North", "South", "East", "West", "Old") for p in places]
+colours = "red, blue, green, gold, grey, pink, teal, plum, lime, navy, rust, jade".split(", ")
+
+lines = ["Railway map", "Subject;Predicate;Object"]
+for station in stations:
+    lines += [f"{station};{colour} line;{random.choice(stations)}" for colour in colours]
+    shops = random.sample(["bakery", "café", "florist"], 2)
+    lines += [f"{station};has shop;{shop}" for shop in shops]
 
 file = Path(mkdtemp(), "railway.csv")
-file.write_text(
-    "\n".join(["Railway map", "Subject;Predicate;Object", *map(";".join, rows)]), "utf-8"
-)
+file.write_text("\n".join(lines), encoding="utf-8")
 kg = li.KnowledgeGraph.from_file(file)
 kg
 
@@ -84,4 +63,4 @@ print("strong propagation:", li.propagation(model, edits).strong)
 li.plot.edit_graph(model, edits[0])
 
 # %% [markdown]
-# From a shell, the same is `lmc-interp train quick --graph railway.csv`.
+# From a shell, the same is `lmc-interp train quick --graph railway.csv --steps 900`.

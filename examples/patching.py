@@ -29,7 +29,8 @@ grid = li.sweep(model, pairs.recipient, swap, over={"layer": ALL, "pos": ALL}, m
 li.plot.heatmap(grid)
 
 # %% [markdown]
-# Attention must do the moving. This patches one head at a time, at the last position.
+# Attention must do the moving. Patching one head at a time, at the last position, finds the four
+# heads of layer 5. Each shifts the logits toward the donor's answer, and none is enough alone.
 
 # %%
 heads = patch(Site("head", pos=-1), source=pairs.donor)
@@ -46,16 +47,24 @@ li.plot.heatmap(
 #
 # $$h = P_U h_\text{recipient} + (I - P_U)\, h_\text{donor}$$
 #
-# Both flip the answer in the middle of the model, where there is still time to compute it. After
-# the last layer only the FULL patch does.
+# Layer 5's attention brings the bridge to the last position, and the memory read that follows
+# turns it into the answer. Between the two, both patches flip the answer. After the read only the
+# FULL patch does, so by then it is the answer that is being copied.
 
 # %%
-holds = {"FULL": None, "HOLDANS": li.answer_directions(model, pairs)}
+sites = {
+    "before layer 5": Site("resid_pre", layer=5, pos=-1),
+    "after its attention": Site("resid_mid", layer=5, pos=-1),
+    "after its MLP": Site("resid_pre_memory", layer=5, pos=-1),
+    "after the read": Site("resid", layer=5, pos=-1),
+    "at the end": Site("resid", layer=11, pos=-1),
+}
+modes = {"FULL": None, "HOLDANS": li.answer_directions(model, pairs)}
 
 
-def interchange(layer, mode):
-    return patch(Site("resid", layer=layer, pos=-1), source=pairs.donor, hold=mode)
+def interchange(site, mode):
+    return patch(site, source=pairs.donor, hold=mode)
 
 
-over = {"layer": ALL, "mode": holds}
+over = {"site": sites, "mode": modes}
 li.plot.lines(li.sweep(model, pairs.recipient, interchange, over=over, metric=flips))

@@ -22,7 +22,7 @@ from lmc_interp.sites import PerQuery, Site, as_site
 class Result:
     """The model's answers to queries, and any recorded sites: `result[site]`.
 
-    A recording has the axes [query, layer, pos, *features]. It lacks the layer axis if the site
+    A recording has the axes [query, layer, pos, features]. It lacks the layer axis if the site
     is one hook point, and any axis that the site gives as a single number or per query.
     """
 

@@ -122,19 +122,21 @@ def expert_knockout(
     return sweep(model, checked, lambda condition: condition, over={"condition": conditions})
 
 
-def interchange(model: Model, pairs: Pairs) -> xr.DataArray:
+def interchange(model: Model, pairs: Pairs, component: str = "resid") -> xr.DataArray:
     """Swap in the donor's answer-position residual after each step, FULL and HOLDANS (D.1).
+
+    With the component "resid_pre_memory" it is swapped just before the step's memory read.
 
     Returns:
         A yes-or-no grid (metric, mode, step, query), for `rates`. The metrics are "flipped" to
         the donor's answer and "changed" at all. Pairs that the model gets wrong anyway are NaN.
     """
-    site = Site("resid", pos=-1)
+    site = Site(component, pos=-1)
     modes = {
         "FULL": patch(site, pairs.donor),
         "HOLDANS": patch(site, pairs.donor, hold=answer_directions(model, pairs)),
     }
-    return _swap(model, pairs, "mode", modes, ALL)
+    return _swap(model, pairs, "mode", modes, steps_with(backend_of(model), component))
 
 
 def bridge_substitution(model: Model, pairs: Pairs) -> xr.DataArray:

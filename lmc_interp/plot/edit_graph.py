@@ -26,16 +26,18 @@ def edit_graph(model: Model, edit: Edit) -> go.Figure:
     table = table[table["excluded"].isna()].head(1 + MOST_PROBES)
     direct, *probes = table.itertuples()
     figure = make_subplots(1, 2, subplot_titles=["before", "after"], horizontal_spacing=0.04)
-    shown = set()
+    shown: set[str] = set()
     for col, when in enumerate(("before", "after"), start=1):
-        ends = [(1.0, 0.0), *((2.3, (len(probes) - 1) / 2 - i) for i in range(len(probes)))]
-        for row, (x, y) in zip((direct, *probes), ends, strict=True):
-            answer, start = getattr(row, when), 0.0 if row is direct else 1.0
+        # The head stands over the bridge, from which one row per second hop branches off.
+        edges = [(direct, [0, 0], [2, 0])]
+        edges += [(probe, [0, 0, 1], [0, -n, -n]) for n, probe in enumerate(probes, start=1)]
+        for row, xs, ys in reversed(edges):
+            answer = getattr(row, when)
             outcome = 0 if answer == row.expected else 1 if answer == row.before else 2
             name, colour = list(_AFTER.items())[outcome if when == "after" else 1]
             figure.add_scatter(
-                x=[start, x],
-                y=[0, y],
+                x=xs,
+                y=ys,
                 mode="lines",
                 line={"color": colour, "width": 2},
                 name=name,
@@ -47,43 +49,27 @@ def edit_graph(model: Model, edit: Edit) -> go.Figure:
             )
             shown |= {name} if when == "after" else set()
             hover = f"{text(row.query)} → {text(answer)}<br>the edit implies {text(row.expected)}"
-            _node(figure, col, x, y, answer, colour, hover)
-            figure.add_annotation(
-                x=start + 0.6 * (x - start) - 0.1 * (row is direct),
-                y=0.6 * y,
-                text=text(row.relation),
-                showarrow=False,
-                font_size=11,
-                bgcolor="white",
-                row=1,
-                col=col,
-            )
-        _node(figure, col, 0, 0, edit.facts[0].head, FAINT, text(edit.facts[0].head))
-    figure.update_xaxes(visible=False, range=[-0.3, 2.7])
-    reach = max(len(probes), 2) / 2 + 0.2
-    figure.update_yaxes(visible=False, range=[-reach, reach])
+            _box(figure, col, xs[-1], ys[-1], answer, bordercolor=colour, hovertext=hover)
+            middle = (xs[-2] + xs[-1]) / 2, (ys[-2] + ys[-1]) / 2
+            _box(figure, col, *middle, row.relation, font_size=11, borderpad=1)
+        _box(figure, col, 0, 2, edit.facts[0].head, bordercolor=FAINT)
+    figure.update_xaxes(visible=False, range=[-0.6, 2])
+    figure.update_yaxes(visible=False, range=[-len(probes) - 0.6, 2.7])
     figure.update_layout(legend={"orientation": "h", "y": 0, "x": 1, "xanchor": "right"})
-    total = report.strong.total
-    title = f"{edit.facts[0]} → {edit.to[0]}" + f" ({len(probes)} of {total} probes)" * (
-        total > len(probes)
-    )
-    return styled(figure, title, height=max(300, 160 + 42 * len(probes)))
+    fact, total = edit.facts[0], report.strong.total
+    title = f"{fact.head}, {fact.relation}: from {fact.tail} to {edit.to[0]}"
+    title += f" ({len(probes)} of {total} probes)" * (total > len(probes))
+    return styled(figure, title, height=240 + 34 * len(probes))
 
 
-def _node(
-    figure: go.Figure, col: int, x: float, y: float, name: str, colour: str, hover: str
-) -> None:
+def _box(figure: go.Figure, col: int, x: float, y: float, name: str, **style: Any) -> None:
     figure.add_annotation(
+        {"font_color": INK, "bgcolor": "white", "borderwidth": 2, "borderpad": 3, **style},
         x=x,
         y=y,
         text=text(name),
-        hovertext=hover,
+        xanchor="left" if x == 1 else "center",
         showarrow=False,
-        font_color=INK,
-        bgcolor="white",
-        bordercolor=colour,
-        borderwidth=2,
-        borderpad=4,
         row=1,
         col=col,
     )

@@ -28,7 +28,7 @@ def edit_map(
     rows = rows[rows["operator"] == operator].sort_values(
         ["component", "layer"], ascending=[False, True]
     )
-    kinds = rows["component"].map({"mlp": "MLP", "memory": "memory"})
+    kinds = rows["component"].map({"mlp": "MLP", "memory": "mem"})
     rows = rows.assign(site=kinds + "<br>" + rows["layer"].astype(str))
     runs, sites = in_order(rows["run"]), list(dict.fromkeys(rows["site"]))
     figure = make_subplots(len(runs), shared_xaxes=True, vertical_spacing=0.12 / len(runs))
@@ -56,7 +56,9 @@ def edit_map(
         )
         figure.update_yaxes(title=label(run), type="category", showgrid=False, row=number)
     figure.update_xaxes(type="category", showgrid=False, tickangle=0, tickfont_size=11)
-    figure.update_xaxes(title="layer at which the key is taken", row=len(runs))
+    figure.update_xaxes(
+        title="the MLP or memory read at which the key is taken, and its layer", row=len(runs)
+    )
     scale = "Oranges" if measure == "collateral" else "Blues"
     figure.update_layout(
         coloraxis={"colorscale": scale, "cmin": 0, "cmax": 1, "colorbar_thickness": 12}

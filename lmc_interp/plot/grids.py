@@ -68,7 +68,9 @@ def lines(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
     name, values = str(grid.name or "value"), grid.transpose(*others, along, "query").to_numpy()
     is_rate = bool(np.isin(values[~np.isnan(values)], (0, 1)).all())
     labels = grid[others[0]].to_numpy().tolist() if others else [name]
-    figure, ticks = go.Figure(), [text(tick) for tick in grid[along].to_numpy().tolist()]
+    figure, ticks = go.Figure(), grid[along].to_numpy().tolist()
+    is_scale = grid[along].dtype.kind in "if" and ticks == sorted(ticks)
+    ticks = ticks if is_scale else [text(tick) for tick in ticks]
     for number, (label, cells) in enumerate(
         zip(labels, values if others else [values], strict=True)
     ):
@@ -84,7 +86,8 @@ def lines(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
             customdata=[len(cell) for cell in known],
             hovertemplate=f"{text(along)} %{{x}}<br>%{{y:.3f}} of %{{customdata:,}} queries",
         )
-    figure.update_xaxes(title=text(along), type="category").update_yaxes(title=text(name))
+    figure.update_xaxes(title=text(along), type="linear" if is_scale else "category")
+    figure.update_yaxes(title=text(name))
     figure.update_layout(legend_title=text(others[0]) if others else None)
     return styled(figure, title or f"{name} by {' and '.join([along, *others])}")
 

@@ -114,8 +114,10 @@ def lesions(table: pd.DataFrame, *, title: str = "Lesions") -> go.Figure:
                 showlegend=False,
                 legendgroup=split,
             )
-    figure.update_xaxes(tickvals=list(range(len(names))), ticktext=names, title="zeroed", col=1)
-    figure.update_xaxes(title="share of expert parameters zeroed", tickformat=".0%", col=2)
+    ticks = [text(name).replace(" ", "<br>") for name in names]
+    figure.update_xaxes(tickvals=list(range(len(names))), ticktext=ticks, tickangle=0, col=1)
+    figure.update_xaxes(title="zeroed", tickfont_size=11, col=1)
+    figure.update_xaxes(title="of expert parameters", tickformat=".0%", col=2)
     figure.update_yaxes(RATE_AXIS).update_yaxes(title="accuracy", col=1)
     return styled(
         figure.update_layout(legend={"orientation": "h", "y": 1.12, "x": 1, "xanchor": "right"}),
@@ -178,7 +180,7 @@ def _bars(figure: go.Figure, rows: pd.DataFrame, colour: str, width: float, **op
         mode="markers",
         showlegend=False,
         legendgroup=options.get("legendgroup"),
-        marker={"color": "white", "size": 7, "symbol": symbols, "line": {"color": INK, "width": 1}},
+        marker={"color": "white", "size": 6, "symbol": symbols, "line": {"color": INK, "width": 1}},
     )
 
 

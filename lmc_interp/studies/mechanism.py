@@ -9,7 +9,7 @@ from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.counting import Rate
 from lmc_interp.localization import causal
 from lmc_interp.localization import routing as router
-from lmc_interp.studies.tidy import confident, rate_of, rows, sample, table
+from lmc_interp.studies.tidy import Row, confident, rate_of, rows, sample, table
 
 FACTS, INTERCHANGE_PAIRS, BRIDGE_PAIRS, CHAINS = 100, 120, 200, 1000
 
@@ -57,17 +57,25 @@ def reuse(model: Transformer) -> pd.DataFrame:
 
 
 def interchange(model: Transformer) -> pd.DataFrame:
-    """Flips to the donor's answer after each step, FULL and HOLDANS (Tables 10 and 20)."""
-    return _flips(causal.interchange(model, model.graph.bridge_pairs(INTERCHANGE_PAIRS)), "mode")
+    """Flips to the donor's answer after each step, FULL and HOLDANS (Tables 10 and 20).
+
+    The paper does not say whether a step ends before or after its memory read. Both are here.
+    """
+    pairs = model.graph.bridge_pairs(INTERCHANGE_PAIRS)
+    listed = _flips(causal.interchange(model, pairs), "mode")
+    if model.config.n_experts:
+        earlier = _flips(causal.interchange(model, pairs, "resid_pre_memory"), "mode")
+        listed += [row | {"mode": f"{row['mode']}, before the read"} for row in earlier]
+    return table(listed)
 
 
 def bridge(model: Transformer) -> pd.DataFrame:
     """Flips to the donor's answer when its bridge is swapped in (Table 21)."""
     pairs = model.graph.bridge_pairs(BRIDGE_PAIRS)
-    return _flips(causal.bridge_substitution(model, pairs), "reading")
+    return table(_flips(causal.bridge_substitution(model, pairs), "reading"))
 
 
-def _flips(grid: xr.DataArray, axis: str) -> pd.DataFrame:
+def _flips(grid: xr.DataArray, axis: str) -> list[Row]:
     listed = []
     for label in grid[axis].to_numpy().tolist():
         flips = []
@@ -78,7 +86,7 @@ def _flips(grid: xr.DataArray, axis: str) -> pd.DataFrame:
             flips.append(measures["flipped"])
         # The paper's own summary. Every step stands beside it.
         listed += rows({"best flip": max(flips, key=lambda rate: rate.hits)}, **{axis: label})
-    return table(listed)
+    return listed
 
 
 def _predicted(experts: Int[np.ndarray, " fact"], keys: Int[np.ndarray, " fact"]) -> Rate:

@@ -16,7 +16,15 @@ from lmc_interp.studies.summaries import by_seed
 Tables = Mapping[str, pd.DataFrame]
 
 GRID = ("dense", "loop", "dense-mem", "lmc")
+# The runs whose values are shown unfolded where a study has no figure.
+MAIN = ("lmc", "lmc-3hop", "loop-3hop")
 PAPER_SIZES = {"parameters": 86_116_096, "width": 768, "facts": 40_000}
+RULES = (
+    "A figure holds if the 95% bootstrap interval of its mean over seeds lies within the paper's "
+    "range, widened by 0.1 (0.02 for unrelated facts), and differs if it lies outside. A ranking "
+    "is judged by an exact two-sided Mann–Whitney test at 0.05, a claim about every seed by every "
+    "seed, and a gap between single runs by a margin of 0.1. Too few seeds decide nothing."
+)
 # Each study's heading, and how to read it.
 SECTIONS = {
     "onset": (
@@ -74,12 +82,14 @@ def report_html(tables: Tables) -> str:
 def report_body(tables: Tables) -> str:
     """The sizes, the verdicts, and every study's figures and per-seed table."""
     claims = tables["claims"]
-    counts = ", ".join(f"{n} {verdict}" for verdict, n in claims["verdict"].value_counts().items())
+    counts = ", ".join(
+        f"“{verdict}” {n}" for verdict, n in claims["verdict"].value_counts().items()
+    )
     verdicts = claims.to_html(index=False, border=0, classes="claims")
     parts = [
         *_sizes(tables),
         "<p>† marks a result that was recorded during or after training, not recomputed.</p>",
-        f"<h2>The paper's claims</h2><p>Of {len(claims)}: {counts}.</p>",
+        f"<h2>The paper's claims</h2><p>Of {len(claims)} verdicts: {counts}. {RULES}</p>",
         re.sub(r"<td>(holds|differs|undecided)<", r'<td class="\1">\1<', verdicts),
     ]
     for study, (heading, reading) in SECTIONS.items():
@@ -88,12 +98,11 @@ def report_body(tables: Tables) -> str:
             parts.append("<p>No run here has this study.</p>")
             continue
         parts.append(f"<p>{escape(reading)}</p>")
-        parts += [
-            f.to_html(full_html=False, include_plotlyjs=False) for f in figures(tables, study)
-        ]
+        drawn = [f.to_html(full_html=False, include_plotlyjs=False) for f in figures(tables, study)]
+        parts += drawn or [f'<div class="wide">{_table(_of(tables[study], *MAIN))}</div>']
         if study != "edit_map":
-            values = by_seed(tables[study]).to_html(border=0)
-            parts.append(f"<details><summary>Every seed</summary><div>{values}</div></details>")
+            everything = f'<div class="wide">{_table(tables[study])}</div>'
+            parts.append(f"<details><summary>Every run and seed</summary>{everything}</details>")
     if "skipped" in tables:
         skipped = tables["skipped"][["run", "seed", "study", "measure"]]
         reasons = skipped.rename(columns={"measure": "reason"}).to_html(index=False, border=0)
@@ -105,25 +114,31 @@ def figures(tables: Tables, study: str) -> Iterator[go.Figure]:
     """A study's figures, of the main runs if they are there."""
     table = tables[study]
 
-    def of(frame: pd.DataFrame, *runs: str) -> pd.DataFrame:
-        chosen = frame[frame["run"].isin(runs)]
-        return chosen if len(chosen) else frame[frame["run"] == frame["run"].iloc[0]]
-
     drawn: dict[str, list[Callable[[], go.Figure]]] = {
         "onset": [lambda: plot.onsets(table)],
-        "training": [lambda: plot.curves(of(tables["curve"], *GRID))] * ("curve" in tables),
-        "lesions": [lambda: plot.lesions(of(table, "lmc"))],
-        "deletion": [lambda: plot.trend(of(table, "dense"), "share", title="Random deletion")],
+        "training": [lambda: plot.curves(_of(tables["curve"], *GRID))] * ("curve" in tables),
+        "lesions": [lambda: plot.lesions(_of(table, "lmc"))],
+        "deletion": [lambda: plot.trend(_of(table, "dense"), "share", title="Random deletion")],
         "propagation": [lambda: plot.ladder(table)],
-        "leakage": [lambda: plot.leakage(of(table, *GRID, "lmc-coarse"))],
+        "leakage": [lambda: plot.leakage(_of(table, *GRID, "lmc-coarse"))],
         "edit_map": [
-            lambda: plot.edit_map(of(table, *GRID, "shared-ffn")),
-            lambda: plot.edit_map(of(table, *GRID, "shared-ffn"), measure="collateral"),
-            lambda: plot.edit_map(of(table, *GRID, "shared-ffn"), operator="whitened"),
+            lambda: plot.edit_map(_of(table, *GRID, "shared-ffn")),
+            lambda: plot.edit_map(_of(table, *GRID, "shared-ffn"), measure="collateral"),
+            lambda: plot.edit_map(_of(table, *GRID, "shared-ffn"), operator="whitened"),
         ],
-        "editability": [lambda: plot.trend(of(table, "lmc"), "step", title="Through grokking")],
+        "editability": [lambda: plot.trend(_of(table, "lmc"), "step", title="Through grokking")],
     }
     return (draw() for draw in drawn.get(study, []))
+
+
+def _of(table: pd.DataFrame, *runs: str) -> pd.DataFrame:
+    """The rows of these runs, or failing that of the first run."""
+    chosen = table[table["run"].isin(runs)]
+    return chosen if len(chosen) else table[table["run"] == table["run"].iloc[0]]
+
+
+def _table(table: pd.DataFrame) -> str:
+    return by_seed(table).to_html(border=0)
 
 
 def _sizes(tables: Tables) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Studies' tables over seeds: means with intervals, and the paper's side-by-side layout."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -48,9 +48,8 @@ def number(value: float) -> str:
     return "no data" if np.isnan(value) else f"{value:,.0f}" if abs(value) >= 10 else f"{value:.3f}"
 
 
-def by_seed(table: pd.DataFrame, runs: Sequence[str] | None = None) -> pd.DataFrame:
+def by_seed(table: pd.DataFrame) -> pd.DataFrame:
     """One row per run, keys and measure, with each seed's value and counts, and their mean."""
-    table = table if runs is None else table[table["run"].isin(runs)]
     keys = [key for key in keys_of(table) if table[key].notna().any()]
     counted = table["total"].notna()
     counts = " (" + table["hits"].astype(str) + "/" + table["total"].astype(str) + ")"

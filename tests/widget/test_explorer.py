@@ -81,7 +81,7 @@ def test_in_jupyterlab_the_controls_change_the_answers(notebook, shipped, tmp_pa
     fact, waiting = model.kg.facts[16 * 7], {"timeout": 120_000}
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        page = browser.new_page(viewport={"width": 1100, "height": 1100})
+        page = browser.new_page(viewport={"width": 1100, "height": 1400})
         page.goto(notebook)
         expect(page.locator('.jp-Notebook-ExecutionIndicator[data-status="idle"]')).to_be_attached(
             **waiting
@@ -98,7 +98,7 @@ def test_in_jupyterlab_the_controls_change_the_answers(notebook, shipped, tmp_pa
         expect(direct).to_have_text(f"{fact.tail} → e9 ✓", **waiting)
         expect(answers).to_contain_text(f"expert {li.locate(model, fact).expert}, layer 2")
         expect(page.locator(".widget-html pre")).to_contain_text("to='e9'")
-        page.screenshot(path=tmp_path / "explorer.png")
+        page.locator(".jp-Cell").first.screenshot(path=tmp_path / "explorer.png")
 
         page.get_by_label("Dense", exact=True).uncheck()
         expect(bars).to_have_count(3, **waiting)
