@@ -60,7 +60,14 @@ class BridgeBackend(TextBackend):
         return name
 
     def axes_of(self, hook: str) -> dict[str, int]:
-        return axes_by_name(hook, self.cfg)
+        axes = axes_by_name(hook, self.cfg)
+        # The config's d_mlp is a guess for some architectures, and layers may differ.
+        values = (
+            self.weights.get(hook.rpartition(".")[0] + ".values.weight")
+            if "neuron" in axes
+            else None
+        )
+        return axes if values is None else {"neuron": len(values)}
 
     def stage_of(self, module: str) -> int:
         if not module.startswith("blocks."):
@@ -194,11 +201,14 @@ class BridgeBackend(TextBackend):
         """Each weight of attention and the MLPs: its module, its name there, and if transposed."""
         found = {}
         for layer, block in enumerate(self.blocks):
+            seen: set[nn.Module] = set()
             for part in (name for name in ("attn", "mlp") if hasattr(block, name)):
-                modules = dict(getattr(block, part).named_modules())
+                # Where a layer has no MLP module, as in OPT, "mlp" wraps the whole layer.
+                modules = dict(getattr(block, part).named_modules(memo=seen))
                 for path, module in modules.items():
                     # A bridge keeps a fused matrix that it has split, and no longer uses it.
-                    if "norm" in path or (path.startswith("qkv") and "q" in modules):
+                    is_unused = path.startswith("qkv") and "q" in modules
+                    if is_unused or "Norm" in type(module).__name__:
                         continue
                     is_values = part == "mlp" and module is _value_projection(block)
                     for attribute, _ in module.named_parameters(recurse=False):
@@ -215,13 +225,16 @@ class BridgeBackend(TextBackend):
 
     def _attach(self, stack: ExitStack, hooks: Iterable[tuple[str, Hook]]) -> None:
         for name, hook in hooks:
-            if not name.endswith(".mlp.values"):
-                point = self._points[name]
-                stack.enter_context(point.register_forward_hook(partial(_converting, name, hook)))
-            elif (projection := _value_projection(self.blocks[self.stage_of(name) // 2])) is None:
-                raise self.unsupported("Edits of an MLP without one output projection")
+            if name.endswith(".mlp.values"):
+                block = self.blocks[self.stage_of(name) // 2]
+                module = _value_projection(block)
+                if module is None:
+                    raise self.unsupported("Edits of an MLP without one output projection")
+                point = block.mlp.out.hook_out
             else:
-                stack.enter_context(projection.register_forward_hook(hook))
+                module = point = self._points[name]
+            converting = partial(_converting, name, hook, point.hook_conversion)
+            stack.enter_context(module.register_forward_hook(converting))
 
     def _check_shape(self, name: str, output: Tensor, queries: Queries) -> None:
         rows, width = queries.tokens.shape
@@ -237,10 +250,12 @@ def _value_projection(block: Any) -> nn.Module | None:
     return getattr(getattr(getattr(block, "mlp", None), "out", None), "original_component", None)
 
 
-def _converting(name: str, hook: Hook, point: Any, inputs: Any, output: Tensor) -> Tensor | None:
-    """Calls a hook on the shape that TransformerLens's own hooks see."""
-    conversion = point.hook_conversion
-    new = hook(point, inputs, output if conversion is None else conversion.convert(output))
+def _converting(
+    name: str, hook: Hook, conversion: Any, module: nn.Module, inputs: Any, output: Tensor
+) -> Tensor | None:
+    """Calls a hook on the shapes that TransformerLens's own hooks see."""
+    seen = [x if conversion is None else conversion.convert(x) for x in (inputs[0], output)]
+    new = hook(module, (seen[0],), seen[1])
     if new is None:
         return None
     new = new if conversion is None else conversion.revert(new)

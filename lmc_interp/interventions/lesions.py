@@ -79,7 +79,11 @@ class Lesion(Intervention):
             and (self.biases or not name.endswith("bias"))
         }
         if not members:
-            raise ValueError(f"This model has no {self.group}. It has: mlp, attention, backbone.")
+            names = " ".join(backend.weights)
+            groups = [group for group, parts in GROUPS.items() if any(p in names for p in parts)]
+            raise ValueError(
+                f"This model has no {self.group}. It has: {', '.join(groups) or 'none'}."
+            )
         if self.unit == "expert":
             lost = self._lost(backend.config.n_experts)
             masks = [lost.view(-1, *[1] * (weight.ndim - 1)) for weight in members.values()]

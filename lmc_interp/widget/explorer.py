@@ -10,6 +10,7 @@ import plotly.graph_objects as go
 import torch
 
 from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.backends.choice import backend_of
 from lmc_interp.data.graph import Fact
 from lmc_interp.editing.probes import editable
 from lmc_interp.editing.report import Report
@@ -30,10 +31,10 @@ def explore(
     Args:
         models: A model, a dict of models with one graph, or names of shipped ones.
     """
-    if isinstance(models, Transformer):
-        return Explorer({"model": models}, "model")
     if isinstance(models, Mapping):
         return Explorer(dict(models), "models[name]")
+    if not isinstance(models, Iterable):
+        return Explorer({"model": models}, "model")
     names = [models] if isinstance(models, str) else list(models)
     if not all(isinstance(name, str) for name in names):
         raise TypeError('Give several models as a dict, such as {"mine": model}.')
@@ -49,7 +50,7 @@ class Explorer(widgets.VBox):
     """
 
     def __init__(self, models: dict[str, Transformer], loading: str) -> None:
-        graphs = {model.graph for model in models.values()}
+        graphs = {backend_of(model).graph for model in models.values()}
         if len(graphs) != 1:
             raise ValueError("The explorer needs one or more models, all of the same graph.")
         self.models, self.loading, self.kg = models, loading, graphs.pop()
@@ -133,14 +134,16 @@ class Explorer(widgets.VBox):
             name: measure(self.models[name], edit, scale) for name, edit in edits.items()
         }
         self.code = choice.code(list(edits), scale, self.loading)
-        columns = {n: column(self.models[n], edits[n], scale, r) for n, r in self.reports.items()}
+        rates = {name: {m: r.rate(m) for m in MEASURES} for name, r in self.reports.items()}
+        columns = {
+            name: column(self.models[name], edits[name], scale, report, rates[name])
+            for name, report in self.reports.items()
+        }
         self.answers.value = (answers_html(columns) if edits else "") + "".join(notes)
         self.source.value = f'<pre style="line-height:1.4">{escape(self.code)}</pre>'
         with self.figure.batch_update():
             for name, bar in zip(colours(self.models), self.figure.data, strict=True):
-                bar.visible = name in self.reports
-                rates = (
-                    [self.reports[name].rate(m) for m in MEASURES] if name in self.reports else []
-                )
-                bar.y = [rate.value if rate.total else None for rate in rates]
-                bar.hovertext = [f"{label(name)}: {rate}" for rate in rates]
+                own = rates.get(name, {}).values()
+                bar.visible = name in rates
+                bar.y = [rate.value if rate.total else None for rate in own]
+                bar.hovertext = [f"{label(name)}: {rate}" for rate in own]

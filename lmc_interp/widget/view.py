@@ -7,6 +7,7 @@ from html import escape
 import pandas as pd
 
 from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.counting import Rate
 from lmc_interp.data.graph import Fact
 from lmc_interp.editing.edit import Edit
 from lmc_interp.editing.propagation import propagation
@@ -67,7 +68,9 @@ def answers_html(columns: Mapping[str, dict[str, str]]) -> str:
     return _STYLE + table.to_html(escape=False, border=0, classes="lmc-answers")
 
 
-def column(model: Transformer, edit: Edit, scale: float, report: Report) -> dict[str, str]:
+def column(
+    model: Transformer, edit: Edit, scale: float, report: Report, rates: Mapping[str, Rate]
+) -> dict[str, str]:
     """Where a model is edited, every answer before and after, and the rates."""
     terms, names = edit.terms, model.graph.vocab.names
     matrix = f"expert {int(terms.experts)}" if terms.component == "memory" else "MLP"
@@ -90,4 +93,4 @@ def column(model: Transformer, edit: Edit, scale: float, report: Report) -> dict
         mark, colour = ("✓", "#007a5a") if after == row.expected else ("✗", "#c2500a")
         title = f"{escape(query)} ⇒ {escape(names[row.expected])}"
         cells[title] = f'{old} → <b style="color:{colour}">{new} {mark}</b>'
-    return cells | {name: str(report.rate(name)) for name in RATES}
+    return cells | {name: str(rates[name]) for name in RATES}

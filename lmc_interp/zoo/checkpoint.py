@@ -81,7 +81,10 @@ def write_model(
 ) -> None:
     """`save`, with the optimizer's state if a training run is to go on from here."""
     if not isinstance(model, Transformer):
-        raise TypeError(f"Expected a model and then a folder, not {type(model).__name__}.")
+        raise TypeError(
+            "Expected a model from `load`, `build` or `train` and then a folder, not "
+            f"{type(model).__name__}."
+        )
     fields: dict[str, Any] = {"config": asdict(model.config), "history": asdict(model.history)}
     weights = {name: weight.to(dtype=dtype) for name, weight in model.named_parameters()}
     for name, weight in model.named_parameters():

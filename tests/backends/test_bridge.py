@@ -174,6 +174,37 @@ def test_an_edit_equals_its_baked_copy(tiny):
     assert weights_hash(tiny) == before
 
 
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [
+        ("opt", {"ffn_dim": 24, "word_embed_proj_dim": 16, "init_std": 0.3}),  # No MLP module.
+        ("gpt_neox", {"intermediate_size": 24, "initializer_range": 0.3}),  # A parallel block.
+    ],
+)
+def test_other_shapes_of_block(architecture, sizes, tmp_path):
+    shape = {
+        "vocab_size": 50257,
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(architecture, **shape, **sizes)
+    ).save_pretrained(tmp_path)
+    shrunk(GPT2).tokenizer.save_pretrained(tmp_path)
+    model = TransformerBridge.boot_transformers(str(tmp_path), device="cpu")
+    edit = li.edit_row(model, TOWER, to="Rome", strength=5.0)
+    for change, same in ((li.lesion("mlp"), li.ablate("mlp")), (edit, edit)):
+        expected = li.run(model, PROMPTS, same).answer_logits
+        close(li.run(li.bake(model, change), PROMPTS).answer_logits, expected, atol=1e-4)
+        differ(expected, li.run(model, PROMPTS).answer_logits)
+    swap, metric = patch(Site("attn", layer=0, pos=-2), DONORS), li.logit_diff(7, 9)
+    logits = li.run(model, PROMPTS, swap).answer_logits
+    grid = li.sweep(model, PROMPTS, swap, over={"layer": ALL}, metric=metric)
+    close(grid.values[0], logits[:, 7] - logits[:, 9], atol=1e-4)
+
+
 def test_the_lens_ends_at_the_models_own_answer(tiny):
     lens = li.logit_lens(tiny, PROMPTS[0])
     close(lens.values[-1, -1, 0], answer(tiny, PROMPTS[0]).softmax(0).max(), atol=1e-5)

@@ -3,6 +3,7 @@
 from functools import partial
 from types import SimpleNamespace
 
+import pandas as pd
 import torch
 
 import lmc_interp as li
@@ -69,7 +70,7 @@ def editing(size):
         measured = torch.tensor(table["excluded"].isna().to_numpy())
         assert measured.double().mean() > 0.9, "The gates leave too little of the study."
         agree(0.5)(
-            torch.tensor(table["after"].cat.codes.to_numpy())[measured],
+            torch.tensor(pd.Index(kg.vocab.names).get_indexer(table["after"]))[measured],
             torch.cat(answers).cpu()[measured],
         )
 
