@@ -12,7 +12,8 @@ from lmc_interp.backends.choice import queries
 from lmc_interp.backends.listing import site_table
 from lmc_interp.backends.looped import looped
 from lmc_interp.counting import Rate, rates
-from lmc_interp.data.graph import Fact, KnowledgeGraph
+from lmc_interp.data.facts import Fact
+from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.queries import Pairs, Queries
 from lmc_interp.data.synthetic import generate_graph
 from lmc_interp.editing.edit import Edit, Edits

@@ -16,7 +16,8 @@ from lmc_interp.architectures.weights import Weights
 from lmc_interp.backends.place import Place
 from lmc_interp.backends.resolve import feature_sizes, hooks_of, with_plain_features
 from lmc_interp.backends.rows import Rows
-from lmc_interp.data.graph import Fact, KnowledgeGraph
+from lmc_interp.data.facts import Fact
+from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.sites import Site, as_site
 

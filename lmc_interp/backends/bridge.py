@@ -19,6 +19,7 @@ from lmc_interp.architectures.hook_names import flag_for, position_axis, unknown
 from lmc_interp.architectures.watching import watched
 from lmc_interp.architectures.weights import Weights
 from lmc_interp.backends.base import BakedEdits, CallListener, Hook, Model
+from lmc_interp.backends.bridge_weights import Holder, holders, value_projection
 from lmc_interp.backends.resolve import axes_by_name
 from lmc_interp.backends.text import TextBackend, evaluating
 from lmc_interp.data.queries import Queries
@@ -101,8 +102,10 @@ class BridgeBackend(TextBackend):
             self._check_shape(name, output, queries)
             return hook(module, inputs, output)
 
-        options: dict[str, Any] = {} if is_token.all() else {"attention_mask": is_token.long()}
         hidden = not self.is_watched
+        # Without a mask, an outer `applied` would take a prompt's final EOS for padding.
+        plain = hidden and is_token.all()
+        options: dict[str, Any] = {} if plain else {"attention_mask": is_token.long()}
         if hidden and last_stage is not None and last_stage <= 2 * len(self.blocks):
             options["stop_at_layer"] = (last_stage + 1) // 2
         with ExitStack() as stack:
@@ -147,19 +150,15 @@ class BridgeBackend(TextBackend):
 
     @cached_property
     def weights(self) -> Weights:
-        return {
-            name: (weight.T if transposed else weight).detach()
-            for name, (module, attribute, transposed) in self._parameters.items()
-            for weight in [getattr(module, attribute)]
-        }
+        return {name: holder.weight for name, holder in self._parameters.items()}
 
     @contextmanager
     def substituted(self, weights: Weights) -> Iterator[None]:
         with ExitStack() as stack:
             for name, weight in weights.items():
-                module, attribute, _ = self._parameters[name]
-                stack.callback(setattr, module, attribute, getattr(module, attribute))
-                self._install(name, weight)
+                holder = self._parameters[name]
+                stack.callback(setattr, holder.module, holder.attribute, holder.parameter)
+                holder.install(weight)
             yield
 
     def rebuilt(self, weights: Weights, edits: BakedEdits) -> Model:
@@ -167,7 +166,7 @@ class BridgeBackend(TextBackend):
             raise ValueError("A copy of this bridge would keep its hooks. Remove them first.")
         copy = BridgeBackend(deepcopy(self.model))
         for name, weight in weights.items():
-            copy._install(name, weight)
+            copy._parameters[name].install(weight)
         return copy.model
 
     @property
@@ -197,37 +196,14 @@ class BridgeBackend(TextBackend):
         return {point: name for name, point in reversed(list(classic))}
 
     @cached_property
-    def _parameters(self) -> dict[str, tuple[nn.Module, str, bool]]:
-        """Each weight of attention and the MLPs: its module, its name there, and if transposed."""
-        found = {}
-        for layer, block in enumerate(self.blocks):
-            seen: set[nn.Module] = set()
-            for part in (name for name in ("attn", "mlp") if hasattr(block, name)):
-                # Where a layer has no MLP module, as in OPT, "mlp" wraps the whole layer.
-                modules = dict(getattr(block, part).named_modules(memo=seen))
-                for path, module in modules.items():
-                    # A bridge keeps a fused matrix that it has split, and no longer uses it.
-                    is_unused = path.startswith("qkv") and "q" in modules
-                    if is_unused or "Norm" in type(module).__name__:
-                        continue
-                    is_values = part == "mlp" and module is _value_projection(block)
-                    for attribute, _ in module.named_parameters(recurse=False):
-                        name = (
-                            f"blocks.{layer}.{part}.{'values' if is_values else path}.{attribute}"
-                        )
-                        transposed = isinstance(module, nn.Linear) and attribute == "weight"
-                        found[name] = (module, attribute, transposed)
-        return found
-
-    def _install(self, name: str, weight: Tensor) -> None:
-        module, attribute, transposed = self._parameters[name]
-        setattr(module, attribute, nn.Parameter((weight.T if transposed else weight).contiguous()))
+    def _parameters(self) -> dict[str, Holder]:
+        return holders(self.blocks)
 
     def _attach(self, stack: ExitStack, hooks: Iterable[tuple[str, Hook]]) -> None:
         for name, hook in hooks:
             if name.endswith(".mlp.values"):
                 block = self.blocks[self.stage_of(name) // 2]
-                module = _value_projection(block)
+                module = value_projection(block)
                 if module is None:
                     raise self.unsupported("Edits of an MLP without one output projection")
                 point = block.mlp.out.hook_out
@@ -244,10 +220,6 @@ class BridgeBackend(TextBackend):
                 f"{name} has the shape {list(output.shape)}, where {expected} was expected, so it "
                 "cannot be a site."
             )
-
-
-def _value_projection(block: Any) -> nn.Module | None:
-    return getattr(getattr(getattr(block, "mlp", None), "out", None), "original_component", None)
 
 
 def _converting(
@@ -267,6 +239,12 @@ def _has_foreign_hook(module: nn.Module) -> bool:
     """Whether a watched module has more than the hooks that the bridge itself works by."""
     functions = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     functions += [module.__dict__["forward"]] if "forward" in module.__dict__ else []
+    own: tuple[str, ...] = ("transformer_lens.", "transformers.")
+    if isinstance(module, HookPoint):
+        if len(functions) != len(module.fwd_hooks) or module.bwd_hooks:
+            return True
+        # TransformerLens's caching and patching hooks are the user's too.
+        functions = [handle.user_hook for handle in module.fwd_hooks]
+        own = ("transformer_lens.model_bridge.component_setup",)
     origins = [getattr(getattr(f, "func", f), "__module__", None) or "" for f in functions]
-    own = all(origin.startswith(("transformer_lens.", "transformers.")) for origin in origins)
-    return isinstance(module, HookPoint) or not functions or not own
+    return not functions or not all(origin.startswith(own) for origin in origins)

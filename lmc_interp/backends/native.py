@@ -21,7 +21,7 @@ from lmc_interp.architectures.watching import watched
 from lmc_interp.architectures.weights import Weights, install
 from lmc_interp.backends.base import Backend, BakedEdits, CallListener, Hook
 from lmc_interp.backends.resolve import axes_by_name
-from lmc_interp.data.graph import Fact
+from lmc_interp.data.facts import Fact
 from lmc_interp.data.queries import Queries, QueriesLike, as_queries
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from lmc_interp.backends.base import Backend, Model
-from lmc_interp.data.graph import Fact
+from lmc_interp.data.facts import Fact
 from lmc_interp.data.queries import (
     TEXT_PAD,
     Queries,

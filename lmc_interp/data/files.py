@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from lmc_interp.data.tables import ROLES, plain, role_positions, triple_columns
+from lmc_interp.data.tables import ROLES, is_like_a_title, role_positions, triple_columns
 
 DELIMITERS = "\t;,|"
 # A title and a header are looked for in this many rows.
@@ -34,7 +34,7 @@ def read_triples(
         if suffix in (".jsonl", ".ndjson", ".json"):
             return _json_lines(text, columns)
         return _delimited(text, columns, header)
-    except ValueError as error:
+    except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from None
 
 
@@ -167,12 +167,13 @@ def _table(
 
 
 def _refuse_a_possible_header(table: pd.DataFrame, line: int) -> None:
-    """A first row is a fact if its relation or an entity comes again, and it names no role."""
-    (head, relation, tail), rest = table.iloc[0], table.iloc[1:]
-    recurs = rest["relation"].eq(relation).any()
-    if not recurs and plain(relation) != "relation":
-        recurs = rest[["head", "tail"]].isin([head, tail]).any(axis=None)
-    if not recurs:
+    """A first row is a fact if a name of it comes again; all three, if one reads like a title."""
+    head, relation, tail = first = table.iloc[0]
+    rest = table[table.ne(first).any(axis=1)]
+    recurs = [rest["relation"].eq(relation).any()]
+    recurs += [rest["head"].eq(name).any() or rest["tail"].eq(name).any() for name in (head, tail)]
+    is_plain = all(recurs) if any(map(is_like_a_title, first)) else any(recurs)
+    if not is_plain or list(first) == ["0", "1", "2"]:  # What pandas calls unnamed columns.
         raise ValueError(
             f"Line {line}, {(head, relation, tail)}, could be a header or a fact. Pass "
             "header=True or header=False, or name the columns with columns=[...]."

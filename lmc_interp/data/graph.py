@@ -4,55 +4,26 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from lmc_interp.data.chains import Splitting, as_tokens, pairs_within, split_facts
-from lmc_interp.data.files import read_triples
+from lmc_interp.data.chains import pairs_within
+from lmc_interp.data.facts import Fact, listed_facts
 from lmc_interp.data.queries import NO_ANSWER, Pairs, Queries, QueriesLike, as_queries
-from lmc_interp.data.tables import ROLES, numbered, triple_columns
+from lmc_interp.data.search import position_in
+from lmc_interp.data.tabular import Tabular
 from lmc_interp.data.vocabulary import Vocabulary
-from lmc_interp.data.wang import read_wang
 from lmc_interp.errors import require_count, unknown
-
-if TYPE_CHECKING:
-    import datasets
 
 CHAIN_SPLITS = ("train", "id", "ood")
 
 
-@dataclass(frozen=True, slots=True)
-class Fact:
-    """One edge of a graph, by name.
-
-    For a language model the relation is a prompt with "{}" in the head's place.
-    """
-
-    head: str
-    relation: str
-    tail: str
-
-    def __str__(self) -> str:
-        return f"{self.query} {self.tail.strip()}"
-
-    @property
-    def query(self) -> str:
-        """The atomic query that the tail answers."""
-        if "{}" in self.relation:
-            return self.relation.replace("{}", self.head)
-        return f"{self.head} {self.relation}"
-
-
-class KnowledgeGraph:
+class KnowledgeGraph(Tabular):
     """Facts, and chains of them split for training and testing.
 
     Make one with `generate_graph` or a `from_` method, or take a model's own from `model.kg`. A
@@ -63,6 +34,7 @@ class KnowledgeGraph:
         is_ood: Which facts appear in training only as atomic facts.
         is_single: Which facts are the only one of their head and relation.
         chains: The 2-hop queries of "train", "id" (held out) and "ood", and any longer ones.
+        splits: The names that `split` takes.
     """
 
     def __init__(
@@ -82,74 +54,7 @@ class KnowledgeGraph:
         self.hops = max(tokens.shape[1] for tokens in chains.values()) - 1
         names = [split_name(name, n) for n in range(2, self.hops + 1) for name in CHAIN_SPLITS]
         self.chains = {name: chains[name] for name in names}
-
-    @classmethod
-    def from_file(
-        cls,
-        path: str | Path,
-        *,
-        columns: Sequence[str] | None = None,
-        header: bool | None = None,
-        encoding: str | None = None,
-        **splitting: Any,
-    ) -> KnowledgeGraph:
-        """Read triples from TSV, CSV, JSON Lines or Parquet, or one of Wang et al.'s folders.
-
-        Args:
-            path: The file or folder. A folder brings its own splits.
-            columns: The names of the head, relation and tail columns, if they are unusual.
-            header: Whether a text table has one. By default the file must make that plain.
-            encoding: That of a text file which is in neither UTF-8 nor UTF-16.
-            splitting: As for `from_dataframe`.
-        """
-        path = Path(path).expanduser()
-        if not path.is_dir():
-            table = read_triples(path, columns, header, encoding)
-            return cls.from_dataframe(table, columns=ROLES, **splitting)
-        if Splitting.of(splitting) != Splitting():
-            raise ValueError(f"{path} has its own splits, so cannot be split by {splitting}.")
-        return cls(*read_wang(path))
-
-    @classmethod
-    def from_triples(
-        cls, triples: Iterable[Fact | Sequence[str]], **splitting: Any
-    ) -> KnowledgeGraph:
-        """A graph of (head, relation, tail) names, split as by `from_dataframe`."""
-        rows = [(t.head, t.relation, t.tail) if isinstance(t, Fact) else t for t in triples]
-        for number, row in enumerate(rows):
-            if isinstance(row, str | Mapping) or len(row) != len(ROLES):
-                raise ValueError(f"Triple {number} is {row!r}, not a head, relation and tail.")
-        return cls.from_dataframe(pd.DataFrame(rows, columns=ROLES, dtype=object), **splitting)
-
-    @classmethod
-    def from_dataset(cls, dataset: datasets.Dataset, **options: Any) -> KnowledgeGraph:
-        """A graph of a `datasets.Dataset`'s rows, with `from_dataframe`'s options."""
-        if isinstance(dataset, Mapping):
-            raise TypeError(f"Choose one of the dataset's splits: {', '.join(dataset)}.")
-        table = dataset.to_pandas()
-        for column, feature in dataset.features.items():
-            if hasattr(feature, "names"):
-                table[column] = pd.Categorical.from_codes(table[column], feature.names)
-        return cls.from_dataframe(table, **options)
-
-    @classmethod
-    def from_dataframe(
-        cls, table: pd.DataFrame, *, columns: Sequence[str] | None = None, **splitting: Any
-    ) -> KnowledgeGraph:
-        """A graph of a table's rows. Their order does not matter, and a repeated one counts once.
-
-        Args:
-            table: Names, which are taken as text.
-            columns: The head, relation and tail columns, if their names are unusual.
-            splitting: `phi`, `ood_fraction`, `min_ood_queries`, `hops` and `seed`, as for
-                `generate_graph`. A graph that cannot supply them gives what it has.
-        """
-        settings = Splitting.of(splitting)
-        vocab, triples = numbered(triple_columns(table, columns))
-        is_single = ~pd.DataFrame(triples[:, :2]).duplicated(keep=False).to_numpy()
-        is_ood, chains = split_facts(triples, is_single, settings)
-        tokens = {name: torch.from_numpy(as_tokens(triples, c)) for name, c in chains.items()}
-        return cls(vocab, torch.from_numpy(triples), torch.from_numpy(is_ood), tokens)
+        self.splits = ("atomic", *names)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -168,11 +73,6 @@ class KnowledgeGraph:
 
     def _repr_html_(self) -> str:
         return self.summary.to_frame("knowledge graph").to_html()
-
-    @property
-    def splits(self) -> tuple[str, ...]:
-        """The names that `split` takes."""
-        return ("atomic", *self.chains)
 
     @property
     def phi(self) -> float:
@@ -196,22 +96,6 @@ class KnowledgeGraph:
         }
         sizes = {f"{name} queries": len(tokens) for name, tokens in self.chains.items()}
         return pd.Series(counts | sizes, dtype=object)
-
-    def to_datasets(self) -> datasets.DatasetDict:
-        """Every split as a dataset with the columns "head", "relations" and "answer"."""
-        import datasets  # Slow to import.
-
-        names, text = np.array(self.vocab.names, dtype=object), datasets.Value("string")
-        features = datasets.Features(head=text, relations=datasets.List(text), answer=text)
-        exported = datasets.DatasetDict()
-        for name in self.splits:
-            queries = self.split(name)
-            tokens = names[queries.tokens.numpy()]
-            answers = self.triples[:, 2] if name == "atomic" else queries.answers
-            columns = [tokens[:, 0], tokens[:, 1:], names[answers.numpy()]]
-            table = {key: values.tolist() for key, values in zip(features, columns, strict=True)}
-            exported[name] = datasets.Dataset.from_dict(table, features)
-        return exported
 
     @cached_property
     def fingerprint(self) -> str:
@@ -244,7 +128,7 @@ class KnowledgeGraph:
 
     def find(self, heads: Int[Tensor, "*b"], relations: Int[Tensor, "*b"]) -> Int[Tensor, "*b"]:
         """The first row in `triples` of each head and relation, or -1 where there is none."""
-        return _position_in(self._keys, heads * len(self.vocab) + relations)
+        return position_in(self._keys, heads * len(self.vocab) + relations)
 
     def find_single(
         self, heads: Int[Tensor, "*b"], relations: Int[Tensor, "*b"]
@@ -260,7 +144,7 @@ class KnowledgeGraph:
 
     def find_fact(self, first_rows: Int[Tensor, "*b"], tails: Int[Tensor, "*b"]) -> Tensor:
         """The row with the head and relation of each of `find`'s rows and this tail, or -1."""
-        return _position_in(self._fact_keys, first_rows * len(self.vocab) + tails)
+        return position_in(self._fact_keys, first_rows * len(self.vocab) + tails)
 
     @cached_property
     def first_rows(self) -> Int[Tensor, " fact"]:
@@ -278,7 +162,7 @@ class KnowledgeGraph:
         """
         is_ood = self.is_ood[Queries(chains, self).facts_used]
         trained = self._trained.get(chains.shape[1], chains.new_empty(0))
-        held_out = _position_in(trained, self._chain_keys(chains)) < 0
+        held_out = position_in(trained, self._chain_keys(chains)) < 0
         return torch.where(is_ood.all(dim=1), 2, held_out.long().where(~is_ood.any(dim=1), -1))
 
     @cached_property
@@ -334,33 +218,3 @@ class KnowledgeGraph:
 def split_name(split: str, hops: int) -> str:
     """The name of "train", "id" or "ood" for chains of so many hops."""
     return split if hops == 2 else f"{split}-{hops}"
-
-
-def listed_facts(facts: Fact | Iterable[Fact]) -> tuple[Fact, ...]:
-    """One fact or many, checked to be facts."""
-    listed = (facts,) if isinstance(facts, Fact | str) else tuple(facts)
-    if not listed:
-        raise ValueError("There are no facts; give at least one.")
-    for fact in listed:
-        if not isinstance(fact, Fact):
-            raise TypeError(f"Expected a Fact, such as `kg.facts[0]`, not {fact!r}.")
-    return listed
-
-
-def matching(
-    keys: Int[Tensor, " key"], values: Int[Tensor, " value"]
-) -> tuple[Int[Tensor, " match"], Int[Tensor, " match"]]:
-    """The indices of every key and value that are equal, in the order of the keys."""
-    keys = keys.contiguous()
-    ordered, order = values.sort(stable=True)
-    starts = torch.searchsorted(ordered, keys)
-    counts = torch.searchsorted(ordered, keys, right=True) - starts
-    key = torch.repeat_interleave(counts)
-    return key, order[torch.arange(len(key)) + (starts - counts.cumsum(0) + counts)[key]]
-
-
-def _position_in(ordered: Int[Tensor, " n"], keys: Int[Tensor, "*b"]) -> Int[Tensor, "*b"]:
-    if not len(ordered):
-        return torch.full_like(keys, -1)
-    rows = torch.searchsorted(ordered, keys.contiguous()).clamp(max=len(ordered) - 1)
-    return rows.where(ordered[rows] == keys, -1)

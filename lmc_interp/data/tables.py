@@ -16,12 +16,19 @@ _TITLES = {
     "relation": "relation r rel predicate pred p property relationship edge",
     "tail": "tail t object obj o target dst destination to entity2 node2",
 }
+_VAGUE_TITLES = ("entity", "node", "item", "name", "value", "link", "attribute", "type", "id")
 _ROLE_OF = {title: role for role, titles in _TITLES.items() for title in titles.split()}
 
 
 def plain(title: object) -> str:
     """A column's title without its case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", str(title).casefold())
+
+
+def is_like_a_title(name: str) -> bool:
+    """Whether a name is a word that columns of triples are often headed with."""
+    word = plain(name).rstrip("0123456789")
+    return len(word) > 1 and (word in _ROLE_OF or word in _VAGUE_TITLES)
 
 
 def role_positions(titles: Sequence[object], columns: Sequence[str] | None) -> list[int] | None:

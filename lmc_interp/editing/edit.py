@@ -14,7 +14,7 @@ from torch import Tensor
 from lmc_interp.architectures.weights import Weights
 from lmc_interp.backends.base import Backend
 from lmc_interp.counting import Rate
-from lmc_interp.data.graph import Fact
+from lmc_interp.data.facts import Fact
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.interventions.deltas import WeightDelta
 

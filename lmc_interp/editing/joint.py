@@ -8,7 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lmc_interp.backends.base import Model
-from lmc_interp.data.graph import Fact, KnowledgeGraph
+from lmc_interp.data.facts import Fact
+from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.editing.edit import Edit, retargets
 from lmc_interp.editing.refining import refined

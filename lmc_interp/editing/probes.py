@@ -8,7 +8,9 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from lmc_interp.data.chains import MOST_HOPS
-from lmc_interp.data.graph import CHAIN_SPLITS, Fact, KnowledgeGraph, matching
+from lmc_interp.data.facts import Fact
+from lmc_interp.data.graph import CHAIN_SPLITS, KnowledgeGraph
+from lmc_interp.data.search import matching
 from lmc_interp.errors import require_count, unknown
 
 ID_SPLITS = ("train", "id")

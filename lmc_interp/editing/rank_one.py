@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import overload
 
 from lmc_interp.backends.base import Model
-from lmc_interp.data.graph import Fact
+from lmc_interp.data.facts import Fact
 from lmc_interp.data.queries import QueriesLike
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.request import Request

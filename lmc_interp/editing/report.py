@@ -13,7 +13,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from lmc_interp.counting import Rate, first_failed
-from lmc_interp.data.graph import Fact
+from lmc_interp.data.facts import Fact
 from lmc_interp.data.queries import Queries
 from lmc_interp.editing.probes import PROBE_SPLITS
 from lmc_interp.editing.trials import KINDS, Trials

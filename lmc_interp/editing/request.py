@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lmc_interp.backends.base import Backend, Model
 from lmc_interp.backends.choice import backend_of
-from lmc_interp.data.graph import Fact, listed_facts
+from lmc_interp.data.facts import Fact, listed_facts
 from lmc_interp.data.queries import Queries
 from lmc_interp.editing.edit import Edit, retargets
 from lmc_interp.engine.intervention import merged_edits

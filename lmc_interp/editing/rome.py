@@ -14,7 +14,7 @@ from torch import Tensor
 from lmc_interp.backends.base import Model
 from lmc_interp.backends.rows import Rows
 from lmc_interp.backends.text import TextBackend
-from lmc_interp.data.graph import Fact
+from lmc_interp.data.facts import Fact
 from lmc_interp.data.queries import Queries
 from lmc_interp.editing.corpus import Corpus, corpus_blocks
 from lmc_interp.editing.edit import Edit, Edits

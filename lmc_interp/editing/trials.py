@@ -16,8 +16,9 @@ from torch import Tensor
 
 from lmc_interp.backends.base import Model
 from lmc_interp.backends.choice import backend_of
-from lmc_interp.data.graph import KnowledgeGraph, matching
+from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.queries import Queries, QueriesLike
+from lmc_interp.data.search import matching
 from lmc_interp.editing.probes import find_probes
 from lmc_interp.editing.request import Request
 from lmc_interp.engine.result import known_answers

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lmc_interp.backends.place import Place
 from lmc_interp.counting import Rate
-from lmc_interp.data.graph import matching
 from lmc_interp.data.queries import Queries
+from lmc_interp.data.search import matching
 from lmc_interp.errors import unknown
 from lmc_interp.sites import PerQuery, Site, as_site
 

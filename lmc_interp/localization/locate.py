@@ -13,7 +13,7 @@ from torch import Tensor
 from lmc_interp.backends.base import Model
 from lmc_interp.backends.choice import backend_of
 from lmc_interp.backends.resolve import layers_of
-from lmc_interp.data.graph import Fact, listed_facts
+from lmc_interp.data.facts import Fact, listed_facts
 from lmc_interp.data.queries import Queries
 from lmc_interp.engine.metrics import flips_to
 from lmc_interp.engine.planner import own_batches

@@ -11,7 +11,7 @@ from torch import Tensor
 from lmc_interp.backends.base import Model
 from lmc_interp.backends.choice import backend_of
 from lmc_interp.counting import first_failed
-from lmc_interp.data.graph import Fact
+from lmc_interp.data.facts import Fact
 from lmc_interp.data.queries import Queries
 from lmc_interp.engine.intervention import Cell
 from lmc_interp.engine.metrics import Metric, correct, probability

@@ -10,7 +10,7 @@ from lmc_interp.backends.base import Model
 from lmc_interp.backends.choice import backend_of
 from lmc_interp.backends.resolve import steps_with
 from lmc_interp.counting import Rate
-from lmc_interp.data.graph import Fact
+from lmc_interp.data.facts import Fact
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.run import record

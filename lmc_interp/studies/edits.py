@@ -8,7 +8,8 @@ import pandas as pd
 
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.counting import Rate
-from lmc_interp.data.graph import Fact, KnowledgeGraph, split_name
+from lmc_interp.data.facts import Fact
+from lmc_interp.data.graph import KnowledgeGraph, split_name
 from lmc_interp.editing.edit import Edits
 from lmc_interp.editing.probes import editable
 from lmc_interp.editing.propagation import propagation as measure

@@ -14,7 +14,7 @@ from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.atomic import replace_file
 from lmc_interp.studies import damage, edit_sites, edits, learning, mechanism
 from lmc_interp.studies.claims import COLUMNS, claims_table
-from lmc_interp.studies.report import report_html
+from lmc_interp.studies.report import SECTIONS, report_html
 from lmc_interp.studies.summaries import over_seeds
 from lmc_interp.studies.tidy import Row, table
 from lmc_interp.training.grid import Executor
@@ -64,6 +64,8 @@ def reproduce(
     tables = {"claims": claims_table(tables), **tables, "means": over_seeds(tables)}
     for name, frame in tables.items():
         replace_file(folder / f"{name}.csv", _as_text(frame).to_csv(index=False).encode())
+    for stale in {*SECTIONS, "curve", "skipped"} - tables.keys():
+        (folder / f"{stale}.csv").unlink(missing_ok=True)
     replace_file(folder / "report.html", report_html(tables).encode())
     return tables
 

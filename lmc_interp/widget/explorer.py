@@ -11,7 +11,7 @@ import torch
 
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.backends.choice import backend_of
-from lmc_interp.data.graph import Fact
+from lmc_interp.data.facts import Fact
 from lmc_interp.editing.probes import editable
 from lmc_interp.editing.report import Report
 from lmc_interp.plot.style import CELLS, colours, label, styled

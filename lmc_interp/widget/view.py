@@ -8,7 +8,7 @@ import pandas as pd
 
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.counting import Rate
-from lmc_interp.data.graph import Fact
+from lmc_interp.data.facts import Fact
 from lmc_interp.editing.edit import Edit
 from lmc_interp.editing.propagation import propagation
 from lmc_interp.editing.report import Report
