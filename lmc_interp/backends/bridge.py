@@ -237,7 +237,7 @@ def _converting(
 
 def _has_foreign_hook(module: nn.Module) -> bool:
     """Whether a watched module has more than the hooks that the bridge itself works by."""
-    functions = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    functions: list[Any] = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     functions += [module.__dict__["forward"]] if "forward" in module.__dict__ else []
     own: tuple[str, ...] = ("transformer_lens.", "transformers.")
     if isinstance(module, HookPoint):

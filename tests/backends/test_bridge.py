@@ -82,6 +82,23 @@ def test_a_real_models_grid_equals_transformer_lens_hooks(boot, name):
     differ(grid.max().item(), grid.min().item(), by=1)
 
 
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_a_real_models_fact_is_traced_lesioned_and_edited(boot, name):
+    model, fact = boot(name), Fact("Tokyo", "The city of {} is the capital of", "Japan")
+    assert li.run(model, fact.query).names == [" Japan"]
+    assert li.run(model, fact.query, li.lesion("mlp")).names != [" Japan"]
+    trace = li.causal_trace(model, "Visit Tokyo,", subject="Tokyo", metric=li.probability("Japan"))
+    assert trace.max() > 2 * trace["corrupted"]
+    pairs = li.Pairs(
+        *(li.queries(model, q) for q in (fact.query, fact.query.replace("Tokyo", "Paris")))
+    )
+    last = Site("resid", layer=-1, pos=-1)
+    assert li.run(model, pairs.recipient, patch(last, pairs.donor)).names == [" France"]
+    holdans = patch(last, pairs.donor, hold=li.answer_directions(model, pairs))
+    assert li.run(model, pairs.recipient, holdans).names != [" France"]
+    assert li.run(model, fact.query, li.edit_row(model, fact, to="Spain")).names == [" Spain"]
+
+
 @pytest.mark.parametrize(
     ("component", "axis", "theirs"),
     [
