@@ -49,7 +49,7 @@ def onset(model: Transformer) -> pd.DataFrame:
     seen = [row for row in model.history.evaluations if row["step"] <= constant]
     step = next((row["step"] for row in seen if row["ood"] > ONSET_ACCURACY), inf)
     length = seen[-1]["step"] if seen else 0
-    return table(rows({"step": step, "crossed": step < inf, "steps run": length}))
+    return table(rows({"step": step, "crossed": Rate.of(step < inf), "steps run": length}))
 
 
 def latents(model: Transformer) -> pd.DataFrame:
