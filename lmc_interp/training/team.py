@@ -1,5 +1,6 @@
 """The processes that share a training run: one, or those of `accelerate launch` or torchrun."""
 
+import atexit
 import os
 from contextlib import AbstractContextManager, nullcontext
 
@@ -21,6 +22,8 @@ class Team:
             self._accelerator = Accelerator(cpu=self.device.type == "cpu", mixed_precision="no")
             self.device, self.size = self._accelerator.device, self._accelerator.num_processes
             self.rank = self._accelerator.process_index
+            # Left open, the group's threads can abort the process as it exits.
+            atexit.register(self._accelerator.end_training)
 
     @property
     def is_leader(self) -> bool:

@@ -93,7 +93,8 @@ def test_a_resumed_run_is_as_if_never_stopped(optimizer, tmp_path):
 
 def test_a_run_killed_during_a_save_resumes(tmp_path):
     script = f"""
-import os, signal, lmc_interp as li
+import os, signal, torch, lmc_interp as li
+torch.set_num_threads({torch.get_num_threads()})
 def die_in_the_next_save(model, row):
     os.fsync = lambda _: os.kill(os.getpid(), signal.SIGTERM)
 li.train(li.Recipe(**{RECIPE.model_dump()}), {str(tmp_path)!r}, callback=die_in_the_next_save)
