@@ -87,6 +87,7 @@ def train(
                 stopped = callback is not None and callback(model, dict(row)) is True
                 if team.any(stopped or _has_crossed(model, recipe)):
                     break
+    team.wait()
     return model
 
 

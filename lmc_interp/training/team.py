@@ -48,6 +48,11 @@ class Team:
         """Whether it is true in any process."""
         return bool(self.mean(torch.tensor(float(own), device=self.device)))
 
+    def wait(self) -> None:
+        """Go on when every process has come this far, and has finished what it was sent."""
+        if self.size > 1:
+            self._accelerator.wait_for_everyone()
+
     def leader_first(self) -> AbstractContextManager[None]:
         """A block that the others enter once the leader has left it."""
         return nullcontext() if self.size == 1 else self._accelerator.main_process_first()

@@ -115,6 +115,7 @@ def test_three_hop_probes_expect_what_the_edit_implies(hop):
         assert (len(path), path[hop - 1][0], path[-1][1]) == (3, fact, expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*did not reach direct success")
 def test_a_model_trained_on_a_file_works_with_the_primitives(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "roads.tsv").write_text("\n".join(map("\t".join, uneven_triples())))
