@@ -27,6 +27,7 @@ nb_merge_streams = True
 nb_output_stderr = "remove"  # Progress bars.
 os.environ["IPYTHONDIR"] = str(HERE / "ipython")
 
+default_role = "literal"
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True

@@ -52,7 +52,7 @@ class Rate:
 
     @cached_property
     def interval(self) -> tuple[float, float]:
-        """The 95% interval: a bootstrap over clusters if there are any, else Wilson's."""
+        """The 95% interval, by a bootstrap over clusters if there are any, else Wilson's."""
         from scipy import stats  # Slow to import.
 
         if not self.total:

@@ -100,7 +100,7 @@ class Transformer(LensModel):
 
     @property
     def sites(self) -> pd.DataFrame:
-        """What can be hooked: each component with its hook name, layers, steps and axes."""
+        """Each component that can be hooked, with its hook name, layers, steps and axes."""
         from lmc_interp.backends.listing import site_table  # It builds on this class.
 
         return site_table(self)

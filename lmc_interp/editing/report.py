@@ -155,7 +155,7 @@ class Report:
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """One row per edit and query: the answers before, expected and after, and any gate.
+        """One row per edit and query, with its answers before, expected and after, and any gate.
 
         "edit" indexes `facts`; it is -1 for queries that belong to no single fact of a joint edit.
         """

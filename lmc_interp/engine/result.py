@@ -40,7 +40,7 @@ class Result:
 
     @cached_property
     def predictions(self) -> Int[Tensor, " query"]:
-        """The top token: among entities for 2-hop queries, and among all for atomic ones."""
+        """The top token, among entities for compositions and among all for atomic ones."""
         logits, kg = self.answer_logits, self.queries.kg
         if kg is None:
             return logits.max(dim=1).indices

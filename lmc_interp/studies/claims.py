@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from lmc_interp.studies.summaries import number
+from lmc_interp.studies.summaries import described
 from lmc_interp.studies.verdicts import (
     Above,
     Alike,
@@ -206,18 +206,6 @@ def claims_table(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     for claim in CLAIMS:
         verdict, evidence = claim.rule.judge(tables)
         shown = claim.rule.figures[: 1 if isinstance(claim.rule, Never) else None]
-        ours = " and ".join(_described(figure.rows(tables)) for figure in shown)
+        ours = " and ".join(described(figure.rows(tables)) for figure in shown)
         rows.append((claim.where, claim.statement, claim.paper, ours, verdict, evidence))
     return pd.DataFrame(rows, columns=COLUMNS)
-
-
-def _described(rows: pd.DataFrame) -> str:
-    """The range over seeds, with the pooled counts."""
-    if rows.empty:
-        return "not run"
-    ends = dict.fromkeys(number(end) for end in (rows["value"].min(), rows["value"].max()))
-    notes = [f"{rows['hits'].sum():,}/{rows['total'].sum():,}"] * int(rows["total"].notna().all())
-    notes += ["one seed"] * (len(rows) == 1) + ["recorded"] * int(
-        rows["source"].eq("recorded").any()
-    )
-    return "–".join(ends) + f" ({', '.join(notes)})" * bool(notes)

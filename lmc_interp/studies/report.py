@@ -11,13 +11,18 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from lmc_interp import plot
-from lmc_interp.studies.summaries import by_seed
+from lmc_interp.studies.summaries import by_seed, ranges
 
 Tables = Mapping[str, pd.DataFrame]
 
 GRID = ("dense", "loop", "dense-mem", "lmc")
-# The runs whose values are shown unfolded where a study has no figure.
-MAIN = ("lmc", "lmc-3hop", "loop-3hop")
+# Where a study has no figure, these runs' ranges stand in for one; by default LMC's.
+SHOWN = {
+    "latents": ("lmc", "lmc-step-loss"),
+    "interchange": GRID,
+    "equal_collateral": (*GRID, "shared-ffn"),
+    "hops": ("loop-3hop", "lmc-3hop"),
+}
 PAPER_SIZES = {"parameters": 86_116_096, "width": 768, "facts": 40_000}
 RULES = (
     "A figure holds if the 95% bootstrap interval of its mean over seeds lies within the paper's "
@@ -99,9 +104,9 @@ def report_body(tables: Tables) -> str:
             continue
         parts.append(f"<p>{escape(reading)}</p>")
         drawn = [f.to_html(full_html=False, include_plotlyjs=False) for f in figures(tables, study)]
-        parts += drawn or [f'<div class="wide">{_table(_of(tables[study], *MAIN))}</div>']
+        parts += drawn or [_html(ranges(_of(tables[study], *SHOWN.get(study, ["lmc"]))))]
         if study != "edit_map":
-            everything = f'<div class="wide">{_table(tables[study])}</div>'
+            everything = _html(by_seed(tables[study]))
             parts.append(f"<details><summary>Every run and seed</summary>{everything}</details>")
     if "skipped" in tables:
         skipped = tables["skipped"][["run", "seed", "study", "measure"]]
@@ -137,8 +142,8 @@ def _of(table: pd.DataFrame, *runs: str) -> pd.DataFrame:
     return chosen if len(chosen) else table[table["run"] == table["run"].iloc[0]]
 
 
-def _table(table: pd.DataFrame) -> str:
-    return by_seed(table).to_html(border=0)
+def _html(table: pd.DataFrame) -> str:
+    return f'<div class="wide">{table.to_html(border=0)}</div>'
 
 
 def _sizes(tables: Tables) -> Iterator[str]:

@@ -48,19 +48,43 @@ def number(value: float) -> str:
     return "no data" if np.isnan(value) else f"{value:,.0f}" if abs(value) >= 10 else f"{value:.3f}"
 
 
+def described(rows: pd.DataFrame) -> str:
+    """The range over seeds, with the pooled counts."""
+    if rows.empty:
+        return "not run"
+    ends = dict.fromkeys(number(end) for end in (rows["value"].min(), rows["value"].max()))
+    notes = [f"{rows['hits'].sum():,}/{rows['total'].sum():,}"] * int(rows["total"].notna().all())
+    notes += ["one seed"] * (len(rows) == 1) + ["recorded"] * int(
+        rows["source"].eq("recorded").any()
+    )
+    return "–".join(ends) + f" ({', '.join(notes)})" * bool(notes)
+
+
+def ranges(table: pd.DataFrame) -> pd.DataFrame:
+    """One row per run and keys, with each measure's range over seeds in a column."""
+    *labels, measures = _labels(table)
+    cells = table.groupby([*labels, measures], sort=False)[list(table)].apply(described)
+    rows = cells.index.droplevel("measure").unique()
+    return cells.unstack(fill_value="").loc[rows, list(measures.unique())].rename_axis(columns=None)
+
+
 def by_seed(table: pd.DataFrame) -> pd.DataFrame:
     """One row per run, keys and measure, with each seed's value and counts, and their mean."""
-    keys = [key for key in keys_of(table) if table[key].notna().any()]
     counted = table["total"].notna()
     counts = " (" + table["hits"].astype(str) + "/" + table["total"].astype(str) + ")"
     cells = table["value"].map(number) + counts.where(counted, "")
     cells += table["source"].map({"recorded": " †", "recomputed": ""})
     if "budget" in table:
         cells += " layer " + table["layer"].astype(str) + ", ×" + table["scale"].astype(str)
-    labels = [table[key].astype(object).fillna("").astype(str) for key in ("run", *keys, "measure")]
+    labels = _labels(table)
     means = table["value"].groupby(labels, sort=False).agg(["mean", "std", "count"])
     wide = cells.groupby([*labels, table["seed"]]).first().unstack(fill_value="").loc[means.index]
     wide.columns = [f"seed {seed}" for seed in wide.columns]
     spread = (" ± " + means["std"].map(number)).where(means["std"].notna(), "")
     summary = (means["mean"].map(number) + spread).where(means["count"] > 1, "one seed")
     return wide.assign(**{"mean ± sd": summary.where(means["count"] > 0, "")})
+
+
+def _labels(table: pd.DataFrame) -> list[pd.Series]:
+    keys = [key for key in keys_of(table) if table[key].notna().any()]
+    return [table[key].astype(object).fillna("").astype(str) for key in ("run", *keys, "measure")]

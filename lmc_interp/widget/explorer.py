@@ -80,7 +80,8 @@ class Explorer(widgets.VBox):
         if not heads:
             raise ValueError("This graph has no single-valued fact to edit.")
         facts, tails = editable(kg, 1)
-        sites: dict[str, Site | None] = {"each model's default": None}
+        # Not None, which a dropdown takes for no choice at all.
+        sites: dict[str, Site | str] = {"each model's default": ""}
         for layer in sorted({layer for config in configs for layer in config.memory_layers}):
             sites[f"memory, layer {layer}"] = Site("memory", layer=layer)
         for layer in range(max(config.n_layers for config in configs)):
@@ -119,7 +120,8 @@ class Explorer(widgets.VBox):
         self._is_updating = True
         try:
             self._list_relations()
-            self._show(Choice(self._facts[self.relation.value], self.to.value, self.site.value))
+            fact = self._facts[self.relation.value]
+            self._show(Choice(fact, self.to.value, self.site.value or None))
         finally:
             self._is_updating = False
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -75,6 +76,19 @@ def notebook(tmp_path):
             server.terminate()
 
 
+def run_the_cell(page):
+    """JupyterLab drops the command until its kernel is ready, and does not say when that is."""
+    prompt = page.locator(".jp-InputPrompt").first
+    for _ in range(30):
+        page.locator(".jp-Cell .cm-content").first.click(timeout=120_000)
+        page.keyboard.press("Control+Enter")
+        page.wait_for_timeout(2000)
+        expect(prompt).not_to_contain_text("*", timeout=120_000)
+        if re.search(r"\d", prompt.inner_text()):
+            return
+    pytest.fail("JupyterLab never ran the cell.")
+
+
 @pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")
 def test_in_jupyterlab_the_controls_change_the_answers(notebook, shipped, tmp_path):
     model = shipped("lmc")
@@ -83,11 +97,7 @@ def test_in_jupyterlab_the_controls_change_the_answers(notebook, shipped, tmp_pa
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
         page = browser.new_page(viewport={"width": 1100, "height": 1400})
         page.goto(notebook)
-        expect(page.locator('.jp-Notebook-ExecutionIndicator[data-status="idle"]')).to_be_attached(
-            **waiting
-        )
-        page.locator(".jp-Cell .cm-content").first.click()
-        page.keyboard.press("Control+Enter")
+        run_the_cell(page)
         answers, bars = page.locator("table.lmc-answers"), page.locator(".barlayer .trace")
         expect(answers).to_contain_text("Dense+Mem", **waiting)
         expect(bars).to_have_count(4, **waiting)
@@ -98,6 +108,7 @@ def test_in_jupyterlab_the_controls_change_the_answers(notebook, shipped, tmp_pa
         expect(direct).to_have_text(f"{fact.tail} → e9 ✓", **waiting)
         expect(answers).to_contain_text(f"expert {li.locate(model, fact).expert}, layer 2")
         expect(page.locator(".widget-html pre")).to_contain_text("to='e9'")
+        expect(page.get_by_label("site", exact=True)).to_have_value("each model's default")
         page.locator(".jp-Cell").first.screenshot(path=tmp_path / "explorer.png")
 
         page.get_by_label("Dense", exact=True).uncheck()
