@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Error, expect, sync_playwright
 
 import lmc_interp as li
 from tests.helpers import CELLS
@@ -76,17 +76,22 @@ def notebook(tmp_path):
             server.terminate()
 
 
-def run_the_cell(page):
-    """JupyterLab drops the command until its kernel is ready, and does not say when that is."""
-    prompt = page.locator(".jp-InputPrompt").first
-    for _ in range(30):
-        page.locator(".jp-Cell .cm-content").first.click(timeout=120_000)
-        page.keyboard.press("Control+Enter")
+def open_and_run(page, notebook, attempts=6):
+    """A JupyterLab that has just started may hang on loading or drop the command, so reload it."""
+    try:
+        page.goto(notebook)
+        page.locator(".jp-Cell .cm-content").first.click(timeout=15_000)
         page.wait_for_timeout(2000)
+        page.keyboard.press("Control+Enter")
+        prompt = page.locator(".jp-InputPrompt").first
+        expect(prompt).to_contain_text(re.compile(r"[*\d]"))
         expect(prompt).not_to_contain_text("*", timeout=120_000)
-        if re.search(r"\d", prompt.inner_text()):
-            return
-    pytest.fail("JupyterLab never ran the cell.")
+        expect(page.locator("table.lmc-answers")).to_be_visible(timeout=15_000)
+    except (AssertionError, Error) as error:
+        if attempts == 1:
+            raise
+        print(f"Reloading after: {error}")
+        open_and_run(page, notebook, attempts - 1)
 
 
 @pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")
@@ -96,8 +101,7 @@ def test_in_jupyterlab_the_controls_change_the_answers(notebook, shipped, tmp_pa
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
         page = browser.new_page(viewport={"width": 1100, "height": 1400})
-        page.goto(notebook)
-        run_the_cell(page)
+        open_and_run(page, notebook)
         answers, bars = page.locator("table.lmc-answers"), page.locator(".barlayer .trace")
         expect(answers).to_contain_text("Dense+Mem", **waiting)
         expect(bars).to_have_count(4, **waiting)
