@@ -17,7 +17,6 @@ from lmc_interp.editing.report import Report
 from lmc_interp.editing.request import Request
 from lmc_interp.editing.text_probes import TextProbes, text_report
 from lmc_interp.editing.trials import (
-    WHOLE_EDIT,
     Trials,
     co_resident_trials,
     joined,
@@ -97,14 +96,7 @@ def propagation(
     before = _answers_before(model, trials.queries, trials.passing)
     if only_correct:
         trials = _gated_on_being_right(trials, before, others)
-    is_direct = trials.are("direct")
-    follows_a_fact = (trials.edits != WHOLE_EDIT) & ~is_direct
-    trials = trials.gated(
-        {
-            "its fact is excluded": follows_a_fact & ~trials.passing[is_direct][trials.edits],
-            "edit failed": follows_a_fact & ~took[trials.edits] & only_direct,
-        }
-    )
+    trials, is_direct = trials.gated_on_their_facts(~took & only_direct), trials.are("direct")
     after = _answers_after(model, stacked, joint, trials, trials.passing & ~is_direct)
     after[is_direct] = direct_answers
     if kg.has_several_tails:  # From one right tail to another, nothing has moved.

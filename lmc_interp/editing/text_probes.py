@@ -56,17 +56,13 @@ def text_report(
         (before, margin_before), (after, margin_after) = (
             measure(backend, trials.queries, [cell], 1, metrics)[:, 0] for cell in (Cell(), edited)
         )
-    is_direct = trials.are("direct")
     by_margin = trials.are("paraphrase") | trials.are("neighbour")
     wrong = torch.where(by_margin, margin_before >= 0, before != old) & (old >= 0) & only_correct
-    gates = {
-        "wrong before": wrong,
-        "its fact is excluded": ~is_direct & wrong[is_direct][trials.edits],
-        "edit failed": ~is_direct & (after != new)[is_direct][trials.edits] & only_direct,
-    }
+    failed = (after != new)[trials.are("direct")] & only_direct
+    trials = trials.gated({"wrong before": wrong}).gated_on_their_facts(failed)
     margins = {"margin_before": margin_before, "margin_after": margin_after}
     columns = trials.columns | {name: m.where(old >= 0, torch.nan) for name, m in margins.items()}
-    trials = replace(trials.gated(gates), columns=columns)
+    trials = replace(trials, columns=columns)
     return Report.of(request.facts, trials, before.long(), after.long())
 
 

@@ -65,6 +65,17 @@ class Trials:
         """The same queries behind further gates."""
         return replace(self, gates={**self.gates, **gates})
 
+    def gated_on_their_facts(self, failed: Bool[Tensor, " edit"]) -> Trials:
+        """Joined trials without the queries whose fact is itself left out, or whose edit failed."""
+        is_direct = self.are("direct")
+        follows_a_fact = (self.edits != WHOLE_EDIT) & ~is_direct
+        return self.gated(
+            {
+                "its fact is excluded": follows_a_fact & ~self.passing[is_direct][self.edits],
+                "edit failed": follows_a_fact & failed[self.edits],
+            }
+        )
+
     def are(self, kind: str) -> Bool[Tensor, " trial"]:
         """Which of joined trials are of one kind."""
         return self.columns["kind"] == KINDS.index(kind)
