@@ -1,5 +1,6 @@
 """The text from which a language model's key covariance is estimated."""
 
+import io
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def _documents(corpus: Corpus) -> Iterable[str]:
         return corpus
     path = Path(corpus).expanduser()
     if path.is_file() or path.suffix == ".txt":
-        return decoded(path.read_bytes()).splitlines(keepends=True)
+        return io.StringIO(decoded(path.read_bytes()), newline=None)
     import datasets  # Slow to import.
 
     rows = datasets.load_dataset(str(corpus), split="train", streaming=True)

@@ -85,7 +85,12 @@ def _documents(text: Text) -> Any:
     if text.dataset:
         return datasets.load_dataset(text.dataset, split="train")
     files = [str(Path(file).expanduser()) for file in text.files]
-    lines = datasets.Dataset.from_text(files, encoding="utf-8-sig")
+    try:
+        lines = datasets.Dataset.from_text(files, encoding="utf-8-sig")
+    except datasets.exceptions.DatasetGenerationError as error:
+        raise ValueError(
+            f"The text in {', '.join(files)} must be UTF-8 and not empty: {error.__cause__}"
+        ) from None
     return lines.filter(lambda line: bool(line.strip()), input_columns="text")
 
 

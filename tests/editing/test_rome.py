@@ -3,6 +3,8 @@ import torch
 
 import lmc_interp as li
 from lmc_interp import Fact, Site
+from lmc_interp.backends.choice import backend_of
+from lmc_interp.editing.corpus import corpus_blocks
 from tests.helpers import close, weights_hash
 
 TOWER = Fact("The Eiffel Tower", "{} is located in the city of", "Paris")
@@ -23,6 +25,15 @@ def test_rome_works_on_every_cell_and_each_fact_is_alone(trained):
     assert li.run(li.bake(trained, alone), facts[2].query).names == [tails[2]]
     assert weights_hash(trained) == before
     assert all(parameter.grad is None for parameter in trained.parameters())
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_a_corpus_has_the_same_tokens_whatever_its_line_ends(gpt2, tmp_path, line_end):
+    text, backend = "\n".join(CORPUS), backend_of(gpt2)
+    (file := tmp_path / "corpus.txt").write_text(text, newline=line_end)
+    read, given = (corpus_blocks(backend, corpus, 100).tokens for corpus in (file, [text]))
+    assert read.equal(given)
 
 
 @pytest.mark.download

@@ -44,6 +44,13 @@ def test_the_perplexity_is_that_of_the_held_out_documents(capsys):
     assert perplexity < 20  # It starts at 50,257.
 
 
+@pytest.mark.parametrize("content", [b"", "café".encode("cp1252"), "cow".encode("utf-16")])
+def test_a_file_that_cannot_be_read_is_named(tmp_path, content):
+    (tmp_path / "saved.txt").write_bytes(content)
+    with pytest.raises(SystemExit, match=r"saved\.txt must be UTF-8 and not empty"):
+        main(["train", "tiny.toml", "--text", "saved.txt"])
+
+
 def test_a_dataset_is_found_by_name():
     model = li.train("tiny.toml", text={"dataset": "corpus"}, steps=1, progress=False)
     assert model.history.curve["n_perplexity"].item() >= 56
