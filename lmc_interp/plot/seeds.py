@@ -1,6 +1,5 @@
 """Figures of the tables that `studies` gives, with one mark per seed."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -68,8 +67,7 @@ def onsets(table: pd.DataFrame, *, title: str = "Grokking onset") -> go.Figure:
         f"{label(row.run)}, seed {row.seed}<br>no onset in {row.value:,.0f} steps"
         for row in steps[~crossed].itertuples()
     ]
-    figure = _by_run(steps, steps.groupby("run")["crossed"].all())
-    return styled(figure.update_yaxes(title="first step with OOD accuracy above 0.1"), title)
+    return styled(_by_run(steps).update_yaxes(title="first step with OOD > 0.1"), title, 460)
 
 
 def ladder(
@@ -136,11 +134,13 @@ def trend(table: pd.DataFrame, along: str, *, title: str | None = None) -> go.Fi
     return styled(figure, title or f"Rates by {along}")
 
 
-def _by_run(rows: pd.DataFrame, is_complete: Mapping[str, bool] | None = None) -> go.Figure:
+def _by_run(rows: pd.DataFrame) -> go.Figure:
     figure, palette = go.Figure(), colours(rows["run"], variants=True)
     for x, (run, colour) in enumerate(palette.items()):
-        complete = is_complete is None or is_complete[run]
         own = rows[rows["run"] == run].assign(x=x)
+        if not (complete := own["crossed"].all()):  # Or its height would read as an onset.
+            note = f"{own['crossed'].sum()} of {len(own)}<br>crossed"
+            figure.add_annotation(x=x, y=own["value"].max(), text=note, showarrow=False, yshift=24)
         _bars(
             figure,
             own,

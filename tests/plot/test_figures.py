@@ -65,7 +65,9 @@ def test_a_run_that_never_crossed_is_drawn_where_it_ended():
         ("lmc", "steps run", 50),
     ]
     table = pd.DataFrame(rows, columns=["run", "measure", "value"]).assign(hits=None, total=None)
-    never, mark, crossed, _ = li.plot.onsets(table).data
+    figure = li.plot.onsets(table)
+    never, mark, crossed, _ = figure.data
+    assert [(note.x, note.text) for note in figure.layout.annotations] == [(0, "0 of 1<br>crossed")]
     assert (never.y[0], never.marker.pattern.shape, mark.marker.symbol[0]) == (
         900,
         "/",
