@@ -55,6 +55,9 @@ def _parser() -> argparse.ArgumentParser:
     reproduce.set_defaults(run=_reproduce)
     reproduce.add_argument("out", type=Path, help="gets the CSV files and report.html")
     reproduce.add_argument("--runs", type=Path, help="a folder of RECIPE/seed-SEED (the zoo)")
+    reproduce.add_argument(
+        "--recompute-maps", action="store_true", help="the zoo's edit maps too, which is slow"
+    )
     cores = min(torch.get_num_threads(), 8)
     reproduce.add_argument("--workers", type=int, default=cores, help=f"processes ({cores})")
 
@@ -111,7 +114,13 @@ def _train(options: argparse.Namespace, executor: Executor | None) -> None:
 def _reproduce(options: argparse.Namespace, executor: Executor | None) -> None:
     from lmc_interp.studies import reproduce  # SciPy is slow to import.
 
-    tables = reproduce(options.out, options.runs, executor=executor, device=options.device)
+    tables = reproduce(
+        options.out,
+        options.runs,
+        executor=executor,
+        device=options.device,
+        recompute_maps=options.recompute_maps,
+    )
     counts = tables["claims"]["verdict"].value_counts()
     print(", ".join(f"{verdict}: {count}" for verdict, count in counts.items()))
     print(f"Wrote {options.out / 'report.html'}")

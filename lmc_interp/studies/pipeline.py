@@ -18,6 +18,7 @@ from lmc_interp.studies.report import SECTIONS, report_html
 from lmc_interp.studies.summaries import over_seeds
 from lmc_interp.studies.tidy import Row, table
 from lmc_interp.training.grid import Executor
+from lmc_interp.zoo.catalogue import zoo_folder
 from lmc_interp.zoo.checkpoint import load, snapshot_steps
 from lmc_interp.zoo.runs import RECORD, RECORD_FORMAT, Run, find_runs
 
@@ -28,6 +29,7 @@ SHARED_SET = ("dense", "loop", "lmc")
 WITHOUT_A_MAP = ("lmc-coarse", "lmc-step-loss", "lmc-separate")
 # They come from the training curve, whether or not the weights are there.
 FROM_THE_CURVE = ("onset", "curve")
+FROM_THE_MAP = ("edit_map", "equal_collateral")
 
 Results = dict[str, list[Row]]
 
@@ -38,6 +40,7 @@ def reproduce(
     *,
     executor: Executor | None = None,
     device: str = "cpu",
+    recompute_maps: bool = False,
 ) -> dict[str, pd.DataFrame]:
     """Recompute the paper's tables and figures, and judge its claims. Gives each study's table.
 
@@ -47,16 +50,20 @@ def reproduce(
             are judged on the runs that have the shipped recipes' names.
         executor: Measures runs side by side, as in `train_grid`.
         device: Where to run the models.
+        recompute_maps: Measure the zoo's `edit_map`s again. They are not in the paper and take
+            longer than all the rest, so they ship as recorded. Your own runs are always measured.
     """
     folder, found = Path(out).expanduser(), find_runs(runs)
     _refuse_to_overwrite(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    work = [partial(measured, run, found, device) for run in found]
+    maps = shipped_maps() if runs is None and not recompute_maps else {}
+    work = [partial(measured, run, found, device, maps.get((run.name, run.seed))) for run in found]
     waiting = work if executor is None else [executor.submit(each).result for each in work]
     listed: Results = {}
     for run, result in zip(found, tqdm(waiting, unit="run"), strict=True):
+        recorded = FROM_THE_CURVE + (FROM_THE_MAP if (run.name, run.seed) in maps else ())
         for study, rows in result().items():
-            source = "recomputed" if run.has_weights and study not in FROM_THE_CURVE else "recorded"
+            source = "recomputed" if run.has_weights and study not in recorded else "recorded"
             name = run.name.removesuffix(ONSET_SUFFIX) if study == "onset" else run.name
             keys = {"run": name, "seed": run.seed, "source": source}
             listed.setdefault(study, []).extend(keys | row for row in rows)
@@ -87,12 +94,20 @@ def record(run: str | Path, out: str | Path) -> None:
     replace_file(out / RECORD, f"{json.dumps(content)}\n".encode())
 
 
-def measured(run: Run, others: Sequence[Run], device: str) -> Results:
+def shipped_maps() -> dict[tuple[str, int], pd.DataFrame]:
+    """The recorded `edit_map` of each shipped run, by name and seed."""
+    maps = pd.read_csv(zoo_folder() / "edit_map.csv.gz")
+    return dict(iter(maps.drop(columns="source").set_index(["run", "seed"]).groupby(level=[0, 1])))
+
+
+def measured(
+    run: Run, others: Sequence[Run], device: str, edit_map: pd.DataFrame | None = None
+) -> Results:
     """The rows of every study that applies to a run. One that cannot be done says why."""
     if not run.has_weights:
         return run.contents["results"]
     model = load(run.folder, device=device)
-    results: dict[str, pd.DataFrame] = {}
+    results = {} if edit_map is None else {"edit_map": edit_map}
     skipped = []
     for name, study in _studies(model, run, others, results):
         try:
@@ -130,7 +145,7 @@ def _studies(
         yield from of(damage.deletion)
     if model.graph.hops > 2:
         yield from of(edits.hops)
-    elif run.name not in WITHOUT_A_MAP:
+    elif run.name not in WITHOUT_A_MAP and "edit_map" not in done:
         yield from of(edit_sites.edit_map)
     if "edit_map" in done:
         yield "equal_collateral", lambda: edit_sites.equal_collateral(done["edit_map"])

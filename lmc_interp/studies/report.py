@@ -102,7 +102,7 @@ def report_body(tables: Tables) -> str:
         if study not in tables:
             parts.append("<p>No run here has this study.</p>")
             continue
-        parts.append(f"<p>{escape(reading)}</p>")
+        parts.append(f"<p>{escape(reading)}{_recorded(tables[study])}</p>")
         drawn = [f.to_html(full_html=False, include_plotlyjs=False) for f in figures(tables, study)]
         parts += drawn or [_html(ranges(_of(tables[study], *SHOWN.get(study, ["lmc"]))))]
         if study != "edit_map":
@@ -140,6 +140,13 @@ def _of(table: pd.DataFrame, *runs: str) -> pd.DataFrame:
     """The rows of these runs, or failing that of the first run."""
     chosen = table[table["run"].isin(runs)]
     return chosen if len(chosen) else table[table["run"] == table["run"].iloc[0]]
+
+
+def _recorded(table: pd.DataFrame) -> str:
+    """A figure has no † of its own."""
+    sources = table.drop_duplicates(["run", "seed"])["source"]
+    count = sources.eq("recorded").sum()
+    return f" † Recorded, not recomputed: {count} of {len(sources)} runs." if count else ""
 
 
 def _html(table: pd.DataFrame) -> str:
