@@ -88,6 +88,8 @@ def _documents(text: Text) -> Any:
     try:
         lines = datasets.Dataset.from_text(files, encoding="utf-8-sig")
     except datasets.exceptions.DatasetGenerationError as error:
+        if isinstance(error.__cause__, OSError):  # A full disk is not the text's fault.
+            raise error.__cause__ from None
         raise ValueError(
             f"The text in {', '.join(files)} must be UTF-8 and not empty: {error.__cause__}"
         ) from None

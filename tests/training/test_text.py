@@ -51,6 +51,15 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, content):
         main(["train", "tiny.toml", "--text", "saved.txt"])
 
 
+def test_a_full_disk_is_not_blamed_on_the_text(monkeypatch):
+    def write_table(*args, **kwargs):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("datasets.arrow_writer.ArrowWriter.write_table", write_table)
+    with pytest.raises(OSError, match="No space left"):
+        li.train("tiny.toml", text={"files": ["corpus/train.txt"]})
+
+
 def test_a_dataset_is_found_by_name():
     model = li.train("tiny.toml", text={"dataset": "corpus"}, steps=1, progress=False)
     assert model.history.curve["n_perplexity"].item() >= 56
