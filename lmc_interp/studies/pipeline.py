@@ -50,7 +50,7 @@ def reproduce(
             are judged on the runs that have the shipped recipes' names.
         executor: Measures runs side by side, as in `train_grid`.
         device: Where to run the models.
-        recompute_maps: Measure the zoo's `edit_map`s again. They are not in the paper and take
+        recompute_maps: Measure the zoo's edit maps again. They are not in the paper and take
             longer than all the rest, so they ship as recorded. Your own runs are always measured.
     """
     folder, found = Path(out).expanduser(), find_runs(runs)
