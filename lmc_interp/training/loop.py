@@ -16,6 +16,7 @@ from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.training.graph_task import GraphTask, graph_of
 from lmc_interp.training.objective import Objective
 from lmc_interp.training.optimizers import Optimizers
+from lmc_interp.training.precision import fastest_precision
 from lmc_interp.training.recipe import Recipe, read_recipe
 from lmc_interp.training.team import Team
 from lmc_interp.training.text_task import TextTask
@@ -66,6 +67,8 @@ def train(
         kg = kg or graph_of(recipe)
         task = GraphTask(recipe, kg, team)
     folder = None if out is None else Path(out).expanduser()
+    if recipe.precision == "auto":
+        recipe = recipe.model_copy(update={"precision": _precision(folder, team.device)})
     with torch.inference_mode(False), torch.enable_grad(), _denormals_flushed():
         model, optimizers = _start(recipe, config, kg, folder, team.device)
         objective = team.joined(Objective(model, recipe, compile=compile, averaged=team.mean))
@@ -89,6 +92,14 @@ def train(
                     break
     team.wait()
     return model
+
+
+def _precision(folder: Path | None, device: torch.device) -> str:
+    """What "auto" means: a run that is resumed keeps its precision, on whatever machine."""
+    if folder is not None and (folder / store.MANIFEST).exists():
+        earlier = store.read_manifest(folder).get("history", {}).get("recipe") or {}
+        return earlier.get("precision", fastest_precision(device))
+    return fastest_precision(device)
 
 
 def _has_crossed(model: Transformer, recipe: Recipe) -> bool:

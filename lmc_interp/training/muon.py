@@ -19,10 +19,14 @@ NEWTON_SCHULZ_STEPS = 5
 class StackedMuon(torch.optim.Optimizer):
     """Updates each matrix as `torch.optim.Muon(adjust_lr_fn="match_rms_adamw")` does.
 
-    A parameter is a matrix or a stack of them.
+    A parameter is a matrix or a stack of them. Updates are orthogonalised in `dtype`, which in
+    torch's is always bfloat16.
     """
 
-    def __init__(self, params: Iterable[nn.Parameter], lr: float, weight_decay: float) -> None:
+    def __init__(
+        self, params: Iterable[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype
+    ) -> None:
+        self.dtype = dtype
         by_shape: dict[torch.Size, list[nn.Parameter]] = {}
         for parameter in params:
             by_shape.setdefault(parameter.shape, []).append(parameter)
@@ -34,7 +38,7 @@ class StackedMuon(torch.optim.Optimizer):
         for group in self.param_groups:
             parameters, lr = group["params"], group["lr"]
             stack = torch.stack([self._looking_ahead(parameter) for parameter in parameters])
-            updates = _orthogonalised(stack.flatten(end_dim=-3)).unflatten(0, stack.shape[:-2])
+            updates = _orthogonalised(stack.flatten(end_dim=-3), self.dtype).view(stack.shape)
             for parameter, update in zip(parameters, updates, strict=True):
                 parameter.mul_(1 - lr * group["weight_decay"])
                 parameter.add_(update, alpha=-lr * 0.2 * max(stack.shape[-2:]) ** 0.5)
@@ -48,10 +52,12 @@ class StackedMuon(torch.optim.Optimizer):
         return parameter.grad.lerp(momentum, MOMENTUM)
 
 
-def _orthogonalised(stack: Float[Tensor, "n rows cols"]) -> Float[Tensor, "n rows cols"]:
+def _orthogonalised(
+    stack: Float[Tensor, "n rows cols"], dtype: torch.dtype
+) -> Float[Tensor, "n rows cols"]:
     linear, cubic, quintic = NEWTON_SCHULZ
     tall = stack.shape[1] > stack.shape[2]
-    x = (stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).bfloat16()
+    x = (stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x.mT @ x if tall else x @ x.mT
         factor = gram.baddbmm(gram, gram, beta=cubic, alpha=quintic)

@@ -36,7 +36,8 @@ class Optimizers:
             torch.optim.AdamW(adam_groups, lr, recipe.betas, weight_decay=decay, fused=True)
         ]
         if groups["muon"]:
-            self.members.append(StackedMuon(groups["muon"], lr, decay))
+            dtype = getattr(torch, recipe.precision)
+            self.members.append(StackedMuon(groups["muon"], lr, decay, dtype))
 
     def step(self, step: int) -> None:
         """Clip the gradients, update at this step's learning rate, and clear them."""

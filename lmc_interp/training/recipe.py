@@ -57,7 +57,7 @@ class Recipe(BaseModel):
     compositions: int = Field(8, ge=1)
     extra_facts: int = Field(1, ge=1)
 
-    precision: Literal["bfloat16", "float32"] = "bfloat16"
+    precision: Literal["auto", "bfloat16", "float32"] = "auto"
     stored_as: Literal["float32", "float16"] = "float32"
     eval_every: int = Field(500, ge=1)
     snapshot_every: int | None = Field(None, ge=1)

@@ -40,11 +40,12 @@ def test_batches_hold_every_fact_and_training_composition_and_nothing_else(kg):
 
 
 @pytest.mark.parametrize("shape", [(12, 20), (20, 12)])
-def test_stacked_muon_equals_torchs_on_each_matrix(shape):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_stacked_muon_equals_torchs_on_each_matrix(shape, dtype):
     generator = torch.Generator().manual_seed(0)
     start = torch.randn(3, *shape, generator=generator)
     stack, singles = start.clone().requires_grad_(), [m.clone().requires_grad_() for m in start]
-    ours = StackedMuon([stack], lr=0.1, weight_decay=0.3)
+    ours = StackedMuon([stack], lr=0.1, weight_decay=0.3, dtype=dtype)
     torchs = torch.optim.Muon(singles, lr=0.1, weight_decay=0.3, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
         stack.grad = torch.randn(stack.shape, generator=generator)
@@ -64,7 +65,23 @@ def test_the_defaults_are_table_7():
         1,
     )
     assert [recipe.lr_at(step) for step in (999, 1999, 9999)] == [5e-5, 1e-4, 1e-4]
-    assert (recipe.groups * recipe.compositions, recipe.precision) == (512, "bfloat16")
+    assert recipe.groups * recipe.compositions == 512
+
+
+@pytest.mark.parametrize(("is_native", "precision"), [(True, "bfloat16"), (False, "float32")])
+def test_bfloat16_is_the_default_only_where_it_is_native(is_native, precision, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_native)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model = train(optimizer="muon", steps=1)
+    assert model.history.recipe["precision"] == precision
+    types = {dtype for event in profile.events() for dtype in event.input_dtypes}
+    assert ("c10::BFloat16" in types) == is_native
+
+
+def test_a_run_keeps_its_precision_on_another_processor(tmp_path, monkeypatch):
+    train(tmp_path, precision="bfloat16", callback=lambda model, row: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    assert weights_hash(train(tmp_path)) == weights_hash(train(precision="bfloat16"))
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])

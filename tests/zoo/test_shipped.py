@@ -12,7 +12,7 @@ from tests.helpers import CELLS
 
 @pytest.mark.parametrize("cell", CELLS)
 def test_a_shipped_model_is_what_its_recipe_and_curve_say(shipped, cell):
-    model, recipe = shipped(cell), read_recipe(cell)
+    model, recipe = shipped(cell), read_recipe(cell, precision="bfloat16")
     assert li.Recipe(**model.history.recipe) == recipe
     assert model.config == li.get_config(cell)
     assert model.kg == li.generate_graph(**recipe.graph)
@@ -32,7 +32,7 @@ def test_the_cells_differ_only_in_loop_and_memory(shipped):
 
 def test_every_run_is_a_finished_run_of_its_recipe():
     for run in find_runs():
-        recipe, history = read_recipe(run.name, seed=run.seed), run.history
+        recipe, history = read_recipe(run.name, seed=run.seed, precision="bfloat16"), run.history
         assert li.Recipe(**history.recipe) == recipe
         assert history.step == (
             history.onset if recipe.stop_at_ood and history.onset else recipe.steps
