@@ -4,18 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lmc_interp import plot
-from lmc_interp.architectures.config import Config, get_config, register
+from lmc_interp.architectures.config import Config
 from lmc_interp.architectures.export import to_bridge
 from lmc_interp.architectures.gpt2 import from_gpt2
+from lmc_interp.architectures.parts import Loop, Memory
+from lmc_interp.architectures.registry import get_config, register
 from lmc_interp.architectures.transformer import Transformer, build
-from lmc_interp.backends.choice import queries
-from lmc_interp.backends.listing import site_table
-from lmc_interp.backends.looped import looped
+from lmc_interp.architectures.watching import HookPoint
 from lmc_interp.counting import Rate, rates
 from lmc_interp.data.facts import Fact
 from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.queries import Pairs, Queries
 from lmc_interp.data.synthetic import generate_graph
+from lmc_interp.descriptions.models import looped, queries, site_table, wrap
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.joint import edit_jointly
 from lmc_interp.editing.probes import sample_edits
@@ -26,6 +27,7 @@ from lmc_interp.editing.rome import edit_rome
 from lmc_interp.editing.rows import edit_row
 from lmc_interp.editing.text_probes import TextProbes
 from lmc_interp.engine.applied import applied
+from lmc_interp.engine.budget import memory_budget
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.metrics import (
     changes_from,
@@ -35,7 +37,6 @@ from lmc_interp.engine.metrics import (
     prediction,
     probability,
 )
-from lmc_interp.engine.planner import memory_budget
 from lmc_interp.engine.result import Result
 from lmc_interp.engine.run import run
 from lmc_interp.engine.sweep import accuracy, sweep
@@ -44,6 +45,7 @@ from lmc_interp.interventions.experts import force, memory_off, suppress
 from lmc_interp.interventions.functions import intervene
 from lmc_interp.interventions.lesions import lesion
 from lmc_interp.interventions.patching import ablate, answer_directions, patch
+from lmc_interp.interventions.rewrites import Rewrite
 from lmc_interp.interventions.sources import mean, noise
 from lmc_interp.localization.causal import (
     bridge_substitution,
@@ -72,15 +74,19 @@ __all__ = [
     "Edit",
     "Edits",
     "Fact",
+    "HookPoint",
     "Intervention",
     "KnowledgeGraph",
     "Location",
+    "Loop",
+    "Memory",
     "Pairs",
     "Queries",
     "Rate",
     "Recipe",
     "Report",
     "Result",
+    "Rewrite",
     "Site",
     "TextProbes",
     "Transformer",
@@ -142,6 +148,7 @@ __all__ = [
     "to_bridge",
     "train",
     "train_grid",
+    "wrap",
 ]
 
 

@@ -14,7 +14,7 @@ import torch
 
 from lmc_interp.errors import require_count
 from lmc_interp.training.grid import train_grid
-from lmc_interp.zoo.checkpoint import load
+from lmc_interp.zoo.checkpoint import load_checkpoint
 
 _USERS_ERRORS = (ValueError, OSError, FloatingPointError)
 
@@ -94,7 +94,7 @@ def _train(options: argparse.Namespace, executor: Executor | None) -> None:
         **{name: value for name, value in given.items() if value is not None},
     )
     for folder in folders if int(os.environ.get("RANK", 0)) == 0 else ():
-        model = load(folder, device=options.device)
+        model = load_checkpoint(folder, device=options.device)
         last, onset = model.history.evaluations[-1], model.history.onset
         print(f"Saved in {folder}")
         if model.kg is None:

@@ -9,6 +9,12 @@ from tests.helpers import CELLS, GPT2, lively, tiny_config, tiny_graph
 torch.set_num_threads(1)  # The tests run in two processes.
 
 
+@pytest.fixture
+def always_resuming(monkeypatch):
+    """Tiny models are too little work for a sweep to resume them by itself."""
+    monkeypatch.setattr("lmc_interp.engine.planner.LEAST_RESUMED_WORK", 0)
+
+
 @pytest.fixture(scope="session")
 def kg():
     return tiny_graph()

@@ -9,7 +9,7 @@ from transformer_lens import FactoredMatrix, TransformerBridgeConfig
 from lmc_interp.architectures.config import Config
 from lmc_interp.architectures.layers import Linear, Residual
 from lmc_interp.architectures.layout import Heads, Layout, Padded
-from lmc_interp.architectures.watching import Point, watched
+from lmc_interp.architectures.watching import HookPoint, watched
 
 PerHeadResidual = Float[Tensor, "batch pos head d_model"]
 
@@ -20,17 +20,17 @@ class Attention(nn.Module):
     def __init__(self, config: Config, cfg: TransformerBridgeConfig) -> None:
         super().__init__()
         self.cfg = cfg
-        self.hook_q_input = Point()
-        self.hook_k_input = Point()
-        self.hook_v_input = Point()
+        self.hook_q_input = HookPoint()
+        self.hook_k_input = HookPoint()
+        self.hook_v_input = HookPoint()
         self.qkv = Linear(config.d_model, 3 * config.d_model, config.bias)
-        self.hook_q = Point()
-        self.hook_k = Point()
-        self.hook_v = Point()
-        self.hook_attn_scores = Point()
-        self.hook_pattern = Point()
-        self.hook_z = Point()
-        self.hook_result = Point()
+        self.hook_q = HookPoint()
+        self.hook_k = HookPoint()
+        self.hook_v = HookPoint()
+        self.hook_attn_scores = HookPoint()
+        self.hook_pattern = HookPoint()
+        self.hook_z = HookPoint()
+        self.hook_result = HookPoint()
         self.out = Linear(config.d_model, config.d_model, config.bias)
 
     def forward(self, x: Residual | tuple[PerHeadResidual, ...], layout: Layout) -> Residual:

@@ -8,10 +8,13 @@ from transformer_lens import TransformerBridgeConfig
 
 from lmc_interp.architectures.attention import Attention, PerHeadResidual
 from lmc_interp.architectures.config import Config
+from lmc_interp.architectures.experts import Experts
+from lmc_interp.architectures.graph_tools import lacks_nodes, missing_node
 from lmc_interp.architectures.layers import MLP, LayerNorm, Residual
 from lmc_interp.architectures.layout import Layout
-from lmc_interp.architectures.memory import Memory
-from lmc_interp.architectures.watching import Point, watched
+from lmc_interp.architectures.parts import Memory
+from lmc_interp.architectures.registry import get_part
+from lmc_interp.architectures.watching import HookPoint, watched
 
 Stage = Callable[[Residual, Layout], Residual]
 
@@ -27,20 +30,22 @@ class Block(nn.Module):
     def __init__(self, config: Config, cfg: TransformerBridgeConfig, reads_memory: bool) -> None:
         super().__init__()
         self.cfg = cfg
-        self.hook_resid_pre = Point()
+        self.lacks_nodes = lacks_nodes(config)
+        self.hook_resid_pre = HookPoint()
         self.ln1 = LayerNorm(config.d_model)
         self.attn = Attention(config, cfg)
-        self.hook_attn_out = Point()
-        self.hook_resid_mid = Point()
-        self.hook_mlp_in = Point()
+        self.hook_attn_out = HookPoint()
+        self.hook_resid_mid = HookPoint()
+        self.hook_mlp_in = HookPoint()
         self.ln2 = LayerNorm(config.d_model)
         self.mlp = MLP(config)
-        self.hook_mlp_out = Point()
+        self.hook_mlp_out = HookPoint()
         self.reads_memory = reads_memory
         if reads_memory:
-            self.hook_resid_pre_memory = Point()
-            self.memory = Memory(config)
-        self.hook_resid_post = Point()
+            self.hook_resid_pre_memory = HookPoint()
+            memory = Experts if config.memory is None else get_part(config.memory, Memory)
+            self.memory = memory(config)
+        self.hook_resid_post = HookPoint()
 
     def forward(self, resid: Residual, layout: Layout) -> Residual:
         for stage in self.stages().values():
@@ -78,12 +83,8 @@ class Block(nn.Module):
     @property
     def submodules(self) -> None:
         """TransformerLens reads this, and only this, before it builds a graph of edges."""
-        if self.reads_memory:
-            raise NotImplementedError(
-                "TransformerLens's edge graph has no node for the memory, so edge attribution, "
-                "faithfulness and path patching would be wrong on this model. Use "
-                'granularity="node", or `sweep` with `patch`.'
-            )
+        if self.lacks_nodes:
+            raise missing_node()
 
     def _split_inputs(self, resid: Residual) -> tuple[PerHeadResidual, ...]:
         per_head = repeat(resid, "b p d -> b p head d", head=self.cfg.n_heads)

@@ -16,6 +16,7 @@ from transformer_lens.model_bridge.generalized_components import (
 )
 
 from lmc_interp.architectures.cache import Cache
+from lmc_interp.architectures.graph_tools import refuse_attribution
 
 
 class OwnHooksBlock(BlockBridge):
@@ -62,6 +63,10 @@ class Bridge(TransformerBridge):
         if kwargs.get("start_at_layer") is not None:
             return self.original_model(*args, **kwargs)
         return super().forward(*args, **kwargs)
+
+    def hooks(self, fwd_hooks: Any = (), *args: Any, **kwargs: Any) -> Any:
+        refuse_attribution(self.original_model.config, fwd_hooks)
+        return super().hooks(fwd_hooks, *args, **kwargs)
 
     def run_with_cache(self, *args: Any, **kwargs: Any) -> Any:
         output, cache = super().run_with_cache(*args, **kwargs)

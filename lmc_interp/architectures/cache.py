@@ -71,6 +71,11 @@ class Cache(ActivationCache):
     def _resid_component_plan(
         self, layer: int, mode: Any = "all", mlp_input: bool = False, incl_embeds: bool = True
     ) -> Any:
+        if (loop := self.model.config.loop) is not None:
+            raise NotImplementedError(
+                f"The loop {loop!r} may change the residual between steps, so the layers' outputs "
+                "need not add up to it."
+            )
         reads = {
             f"{read}_mlp_out": (
                 [f"{read}_mem_out"],

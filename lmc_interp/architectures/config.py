@@ -1,9 +1,11 @@
-"""What shape a model has, and the shapes that have names."""
+"""What shape a model has."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from lmc_interp.errors import require_count, unknown
+
+PART_FIELDS = ("memory", "loop")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,8 @@ class Config:
         activation: Exact GELU, or GPT-2's tanh approximation.
         n_ctx: The most tokens in a query.
         d_vocab: The vocabulary size of a model without a graph.
+        memory: The name of a registered `Memory`, in place of the router and the experts.
+        loop: The name of a registered `Loop`, in place of one step after another.
     """
 
     d_model: int = 64
@@ -45,6 +49,8 @@ class Config:
     activation: Literal["gelu", "gelu_new"] = "gelu"
     n_ctx: int = 8
     d_vocab: int | None = None
+    memory: str | None = None
+    loop: str | None = None
 
     def __post_init__(self) -> None:
         counts = "d_model n_heads mlp_ratio layers_per_step n_steps top_k d_expert n_ctx"
@@ -54,6 +60,9 @@ class Config:
         for name in ("looped", "shared_memory", "zero_init_memory", "bias"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {value!r}.")
+        for name in PART_FIELDS:
+            if not isinstance(value := getattr(self, name), str | None):
+                raise ValueError(f"{name} takes the name that `register` gave it, not {value!r}.")
         if self.d_vocab is not None:
             require_count("d_vocab", self.d_vocab)
         if self.d_model % self.n_heads:
@@ -64,11 +73,11 @@ class Config:
             raise ValueError(f"top_k ({self.top_k}) cannot exceed n_experts ({self.n_experts}).")
         if self.memory_steps is not None:
             object.__setattr__(self, "memory_steps", tuple(sorted(set(self.memory_steps))))
-            if not self.n_experts:
+            if not self.has_memory:
                 raise ValueError("memory_steps needs a memory: set n_experts.")
-            for step in set(self.memory_steps) - set(range(self.n_steps)):
-                raise unknown("memory step", step, range(self.n_steps))
-        if self.n_experts and not self.memory_layers:
+            if strays := set(self.memory_steps) - set(range(self.n_steps)):
+                raise unknown("memory step", min(strays), range(self.n_steps))
+        if self.has_memory and not self.memory_layers:
             raise ValueError("No step reads the memory. Set memory_steps, or n_experts=0.")
 
     @property
@@ -87,9 +96,19 @@ class Config:
         return self.d_model * self.mlp_ratio
 
     @property
+    def has_memory(self) -> bool:
+        """Whether there is a memory, of experts or of a user's own."""
+        return self.n_experts > 0 or self.memory is not None
+
+    @property
+    def has_own_parts(self) -> bool:
+        """Whether a user wrote the memory or the loop."""
+        return self.memory is not None or self.loop is not None
+
+    @property
     def memory_layers(self) -> tuple[int, ...]:
         """The layers that end in a memory read."""
-        if not self.n_experts:
+        if not self.has_memory:
             return ()
         steps = range(self.n_steps - 1) if self.memory_steps is None else self.memory_steps
         return tuple(self.layers_of(step)[-1] for step in steps)
@@ -101,34 +120,3 @@ class Config:
     def step_of(self, layer: int) -> int:
         """The step that a layer belongs to."""
         return layer // self.layers_per_step
-
-
-_REGISTRY: dict[str, Config] = {}
-
-
-def register(name: str, config: Config) -> None:
-    """Give a config a name that `build` and recipes accept. A name never changes its meaning."""
-    if not isinstance(config, Config):
-        raise TypeError(f"Expected a Config, not {type(config).__name__}.")
-    if _REGISTRY.setdefault(name, config) != config:
-        raise ValueError(f"{name!r} already names another config. Choose a new name.")
-
-
-def get_config(name: str, **changes: object) -> Config:
-    """A registered config, with any fields changed: `get_config("lmc", n_experts=13)`."""
-    if name not in _REGISTRY:
-        raise unknown("config", name, _REGISTRY)
-    for field in changes.keys() - Config.__dataclass_fields__:
-        raise unknown("config field", field, Config.__dataclass_fields__)
-    return replace(_REGISTRY[name], **changes)  # type: ignore[arg-type]
-
-
-def _register_cells(suffix: str, dense: Config, n_experts: int) -> None:
-    register(f"dense{suffix}", dense)
-    register(f"loop{suffix}", replace(dense, looped=True))
-    register(f"dense-mem{suffix}", replace(dense, n_experts=n_experts))
-    register(f"lmc{suffix}", replace(dense, looped=True, n_experts=n_experts))
-
-
-_register_cells("", Config(), n_experts=32)
-_register_cells("-paper", Config(d_model=768, n_heads=12, d_expert=320, bias=True), n_experts=128)

@@ -18,6 +18,7 @@ def to_bridge(model: Transformer) -> TransformerBridge:
     """A `TransformerBridge` around a copy of the model. It takes token ids, and is slower."""
     from lmc_interp.architectures.bridge import Adapter, Bridge  # Slow to import.
 
+    model.require_rebuildable("exported")
     cfg = deepcopy(model.cfg)
     cfg.architecture = ARCHITECTURE
     adapter = Adapter(cfg)

@@ -9,12 +9,15 @@ from transformer_lens import HookedRootModule, TransformerBridgeConfig
 from transformer_lens.hook_points import HookPoint, NamesFilter
 from transformer_lens.utilities import Slice
 
-from lmc_interp.architectures.hook_names import flag_for, position_axis, unknown_hook
+from lmc_interp.architectures.config import Config
+from lmc_interp.architectures.graph_tools import refuse_attribution
+from lmc_interp.architectures.hook_names import position_axis, unknown_hook, why_off
 
 
 class AliasedHooks(HookedRootModule):
     """A `HookedRootModule` that takes an alias wherever it takes a hook name."""
 
+    config: Config
     cfg: TransformerBridgeConfig
     hook_aliases: dict[str, str]
 
@@ -23,8 +26,8 @@ class AliasedHooks(HookedRootModule):
         own_name = self.hook_aliases.get(name, name)
         if own_name not in self.hook_dict:
             raise unknown_hook(name, [*self.hook_dict, *self.hook_aliases])
-        if not self._fires(own_name):
-            raise ValueError(f"{name} is off. Call `model.set_{flag_for(own_name)}(True)` first.")
+        if complaint := why_off(own_name, self.cfg):
+            raise ValueError(complaint)
         return own_name
 
     def hook_names(self, names_filter: NamesFilter = None) -> list[str]:
@@ -39,11 +42,15 @@ class AliasedHooks(HookedRootModule):
         names = [name for name in self.hook_dict if wanted(name)] or [
             name for alias, name in self.hook_aliases.items() if wanted(alias)
         ]
-        return [name for name in names if self._fires(name)]
+        return [name for name in names if not why_off(name, self.cfg)]
 
     def add_hook(self, name: str | Callable[[str], bool], *args: Any, **kwargs: Any) -> None:
         for own_name in self.hook_names(name):
             super().add_hook(own_name, *args, **kwargs)
+
+    def hooks(self, fwd_hooks: Any = (), *args: Any, **kwargs: Any) -> Any:
+        refuse_attribution(self.config, fwd_hooks)
+        return super().hooks(fwd_hooks, *args, **kwargs)
 
     def add_caching_hooks(self, names_filter: NamesFilter = None, *args: Any, **kwargs: Any) -> Any:
         return super().add_caching_hooks(self.hook_names(names_filter), *args, **kwargs)
@@ -64,10 +71,6 @@ class AliasedHooks(HookedRootModule):
         self, name: str | Callable[[str], bool], hook: Any, dir: Literal["fwd", "bwd"]
     ) -> None:
         self.add_hook(name, hook, dir=dir, level=self.context_level)
-
-    def _fires(self, name: str) -> bool:
-        flag = flag_for(name)
-        return flag is None or getattr(self.cfg, flag)
 
 
 def _save_positions(save: Any, positions: Slice, activation: Tensor, hook: HookPoint) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lmc_interp.architectures.config import Config
 from lmc_interp.architectures.kernels import affine
-from lmc_interp.architectures.watching import Point, watched
+from lmc_interp.architectures.watching import HookPoint, watched
 
 Residual = Float[Tensor, "batch pos d_model"]
 
@@ -66,8 +66,8 @@ class LayerNorm(nn.Module):
         super().__init__()
         self.weight = blank(d_model)
         self.bias = blank(d_model)
-        self.hook_scale = Point()
-        self.hook_normalized = Point()
+        self.hook_scale = HookPoint()
+        self.hook_normalized = HookPoint()
 
     def forward(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
         if not watched(self.hook_scale, self.hook_normalized):
@@ -87,8 +87,8 @@ class MLP(nn.Module):
         super().__init__()
         self.config = config
         self.keys = Linear(config.d_model, config.d_mlp, config.bias)
-        self.hook_pre = Point()
-        self.hook_post = Point()
+        self.hook_pre = HookPoint()
+        self.hook_post = HookPoint()
         self.values = Linear(config.d_mlp, config.d_model, config.bias)
 
     def forward(self, x: Residual) -> Residual:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import pandas as pd
+import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
@@ -13,23 +17,27 @@ from transformer_lens import TransformerBridgeConfig
 
 from lmc_interp.architectures.block import Block
 from lmc_interp.architectures.cache import Cache
-from lmc_interp.architectures.config import Config, get_config
+from lmc_interp.architectures.config import Config
 from lmc_interp.architectures.history import History
-from lmc_interp.architectures.hook_names import step_aliases
+from lmc_interp.architectures.hook_names import axes_of_own_hook, step_aliases
 from lmc_interp.architectures.layers import LAYER_NORM_EPS, Embed, LayerNorm, Residual, Unembed
 from lmc_interp.architectures.layout import Arrange, Layout, Padded
 from lmc_interp.architectures.lens import LensModel
-from lmc_interp.architectures.watching import Point
+from lmc_interp.architectures.parts import Loop
+from lmc_interp.architectures.registry import get_config, get_part
+from lmc_interp.architectures.watching import HookPoint
 from lmc_interp.architectures.weights import (
     Weights,
     check_shapes,
+    holders,
     initial_weights,
-    install,
-    stored_name,
+    stored_names,
 )
 from lmc_interp.data.graph import KnowledgeGraph
-from lmc_interp.data.queries import Queries, QueriesLike
+from lmc_interp.data.queries import Queries, QueriesLike, require_in_vocabulary
 from lmc_interp.errors import unknown
+from lmc_interp.modules import all_modules
+from lmc_interp.site_listing import list_sites
 
 RETURN_TYPES = ("logits", "loss", "both", None)
 
@@ -42,7 +50,7 @@ class Transformer(LensModel):
     Args:
         config: The model's shape.
         kg: The graph whose vocabulary it speaks. Without one, set `config.d_vocab`.
-        weights: Each weight once, named as by `named_parameters`. They are used, not copied.
+        weights: Each weight once, named as by `stored_weights`. They are used, not copied.
         seed: Draws the weights if none are given.
         history: How the weights came to be.
     """
@@ -61,24 +69,26 @@ class Transformer(LensModel):
         self.cfg = _lens_config(config, kg)
         self.arrange = Arrange()
         self.embed = Embed(self.cfg.d_vocab, config.d_model)
-        self.hook_embed = Point()
+        self.hook_embed = HookPoint()
         self.pos_embed = Embed(config.n_ctx, config.d_model)
-        self.hook_pos_embed = Point()
-        self.blocks = nn.ModuleList(  # type: ignore[assignment]
-            Block(config, self.cfg, reads_memory=layer in config.memory_layers)
-            for layer in range(config.n_layers)
-        )
+        self.hook_pos_embed = HookPoint()
+        with _seeded(seed) if config.has_own_parts else nullcontext():
+            self.blocks = nn.ModuleList(  # type: ignore[assignment]
+                Block(config, self.cfg, reads_memory=layer in config.memory_layers)
+                for layer in range(config.n_layers)
+            )
+            self.loop = (Loop if config.loop is None else get_part(config.loop, Loop))(config)
         self.ln_final = LayerNorm(config.d_model)
         self.unembed = Unembed(self.cfg.d_vocab, config.d_model)
 
-        shapes = {stored_name(name, config): p.shape for name, p in self.named_parameters()}
-        weights = initial_weights(shapes, config, seed) if weights is None else weights
-        check_shapes(weights, shapes)
-        self._tie(
-            {n: w if isinstance(w, nn.Parameter) else nn.Parameter(w) for n, w in weights.items()}
-        )
+        ties = stored_names(self, config, self.loop.weights_of)
+        built = {name: w for name, w in self.stored_weights().items() if ties[name] == name}
+        weights = initial_weights(built, config, seed) if weights is None else weights
+        check_shapes(weights, built)
+        self._tie({name: _like(built[name], weight) for name, weight in weights.items()}, ties)
         self.setup()
         self.hook_aliases = step_aliases(config, self.hook_dict)
+        self._as_built = _structure(all_modules(self))
         self.eval()
 
     def __repr__(self) -> str:
@@ -87,12 +97,16 @@ class Transformer(LensModel):
         if config.looped:
             depth = f"{config.layers_per_step} layers looped {config.n_steps} times"
         memory = f"{config.n_experts} experts" if config.n_experts else "no memory"
+        if config.loop is not None:
+            depth = f"{config.n_layers} layers in the loop {config.loop!r}"
+        if config.memory is not None:
+            memory = f"the memory {config.memory!r}"
         size = self.n_parameters
         return f"Transformer({depth}, {memory}, d_model {config.d_model}, {size:,} parameters)"
 
     def _repr_html_(self) -> str:
         if not self.history.evaluations or self.kg is None or self.history.edits:
-            edits = f" with {len(self.history.edits):,} baked edits" * bool(self.history.edits)
+            edits = f" with {len(self.history.edits):,} baked edits" if self.history.edits else ""
             return f"<p>{self!r}{edits}</p>"
         scores = {name: [str(rate)] for name, rate in self.history.accuracy.items()}
         table = pd.DataFrame(scores, index=[f"accuracy at step {self.history.step:,}"])
@@ -101,9 +115,17 @@ class Transformer(LensModel):
     @property
     def sites(self) -> pd.DataFrame:
         """Each component that can be hooked, with its hook name, layers, steps and axes."""
-        from lmc_interp.backends.listing import site_table  # It builds on this class.
+        axes = {n: axes_of_own_hook(n, point, self.config) for n, point in self.hook_dict.items()}
+        return list_sites(axes, self.config.n_layers, self.config.layers_per_step)
 
-        return site_table(self)
+    def is_stock(self, modules: list[nn.Module] | None = None) -> bool:
+        """Whether all its code is the library's, with no module or tie changed since it was built.
+
+        Args:
+            modules: All its modules, if the caller has them at hand.
+        """
+        is_ours = type(self) is Transformer and not self.config.has_own_parts
+        return is_ours and _structure(modules or all_modules(self)) == self._as_built
 
     @property
     def n_parameters(self) -> int:
@@ -114,6 +136,10 @@ class Transformer(LensModel):
     def n_active_parameters(self) -> int:
         """The same with only top-k experts of each memory, as Table 18 counts them."""
         config, experts = self.config, (".memory.keys.", ".memory.values.")
+        if config.memory is not None:
+            raise ValueError(
+                f"Only the memory {config.memory!r} knows which of its parts are active."
+            )
         each = sum(p[0].numel() for n, p in self.named_parameters() if any(e in n for e in experts))
         return self.n_parameters - each * (config.n_experts - config.top_k)
 
@@ -148,8 +174,14 @@ class Transformer(LensModel):
             layout = self._layout(input.new_zeros(input.shape[:2]).long(), attention_mask)
         else:
             raise ValueError("start_at_layer takes a residual [batch, pos, d_model]; no loss.")
-        for block in list(self.blocks)[start_at_layer:stop_at_layer]:
-            resid = block(resid, layout)
+        if start_at_layer is None and stop_at_layer is None:
+            steps = [partial(self._step, step, layout) for step in range(self.config.n_steps)]
+            resid = self.loop(resid, steps)
+        elif self.config.loop is None:
+            for block in list(self.blocks)[start_at_layer:stop_at_layer]:
+                resid = block(resid, layout)
+        else:
+            raise ValueError(f"The loop {self.config.loop!r} cannot start or stop at a layer.")
         if stop_at_layer is not None:
             return resid
         logits = self.unembed(self.ln_final(resid))
@@ -162,6 +194,10 @@ class Transformer(LensModel):
         """The residual that enters the first layer."""
         embedded = self.hook_embed(self.embed(tokens))
         return embedded + self.hook_pos_embed(self.pos_embed(layout.positions))
+
+    def normalize(self, resid: Residual, layout: Layout) -> Residual:
+        """The last stage before the unembedding."""
+        return self.ln_final(resid)
 
     def run_with_cache(  # type: ignore[override]
         self,
@@ -180,58 +216,108 @@ class Transformer(LensModel):
             cache.remove_batch_dim()
         return output, cache if return_cache_object else cache.cache_dict
 
-    def check_queries(self, queries: Queries) -> None:
-        """Refuse tokens outside the vocabulary and queries longer than the context."""
-        if queries.tokens.numel() == 0:
-            raise ValueError("There are no queries to run.")
-        for token in map(int, queries.tokens.aminmax()):
-            if not 0 <= token < self.cfg.d_vocab:
-                raise ValueError(
-                    f"Token {token} is outside this model's 0..{self.cfg.d_vocab - 1}."
-                )
-        if (longest := int(queries.lengths.max())) > self.config.n_ctx:
-            raise ValueError(f"A query has {longest} tokens; the limit is {self.config.n_ctx}.")
+    def stored_weights(self) -> dict[str, Tensor]:
+        """Each parameter and buffer once, under the name of its first use."""
+        return dict(self.named_parameters()) | dict(self.named_buffers())
 
     def copy_weights(self) -> dict[str, Tensor]:
         """A detached copy of each weight, once."""
-        return {name: weight.detach().clone() for name, weight in self.named_parameters()}
+        return {name: weight.detach().clone() for name, weight in self.stored_weights().items()}
 
     def with_steps(self, n_steps: int) -> Transformer:
         """A copy of a looped model that runs for more or fewer steps."""
         config, weights = self.config, self.copy_weights()
-        if not config.looped or config.memory_steps is not None or not config.shared_memory:
+        repeats = len({self.loop.weights_of(step) for step in range(config.n_steps)}) == 1
+        shared = config.shared_memory and config.memory_steps is None
+        if not (config.looped and repeats and shared):
             raise ValueError(
                 "Only a looped model can change its number of steps, and only if any memory is "
                 "shared and read after every step but the last."
             )
+        self.require_rebuildable("given other steps")
         if n_steps == 1:  # The last step reads no memory.
-            config = replace(config, n_experts=0)
+            config = replace(config, n_experts=0, memory=None)
             weights = {name: weight for name, weight in weights.items() if ".memory." not in name}
         config = replace(config, n_steps=n_steps)
         return Transformer(config, self.kg, weights=weights, history=self.history)
 
+    def require_rebuildable(self, action: str) -> None:
+        """Refuse a model that its config and its weights would not bring back."""
+        if not self.is_stock() and (cause := self._difference_from_config()):
+            raise ValueError(
+                f"This model cannot be {action}: {cause}. To keep a memory or a loop of your "
+                "own, subclass `Memory` or `Loop`, `register` it, and name it in the config."
+            )
+
+    def _difference_from_config(self) -> str | None:
+        if type(self).forward is not Transformer.forward:
+            return f"{type(self).__name__} has a `forward` of its own"
+        try:
+            rebuilt = Transformer(self.config, self.kg, weights=self.stored_weights())
+        except ValueError as error:
+            return f"its weights are not those of its config ({str(error).rstrip('.')})"
+        expected = {path: _signature(module) for path, module in rebuilt.named_modules()}
+        for path, module in self.named_modules():
+            if path and expected.pop(path, None) != _signature(module):
+                return f"its config does not describe the {type(module).__name__} at {path}"
+        return None
+
+    def _step(self, step: int, layout: Layout, resid: Residual) -> Residual:
+        for layer in self.config.layers_of(step):
+            resid = self.blocks[layer](resid, layout)
+        return resid
+
     def _layout(self, tokens: Int[Tensor, "batch pos"], mask: Tensor | None) -> Padded:
         queries = Queries(tokens, self.kg)
-        self.check_queries(queries)
+        queries.check(self.cfg.d_vocab, self.config.n_ctx)
+        require_in_vocabulary(tokens, self.cfg.d_vocab)  # Even padding is embedded.
         if mask is not None and mask.shape != tokens.shape:
             raise ValueError(f"attention_mask is {list(mask.shape)}, not {list(tokens.shape)}.")
         is_token = queries.is_token if mask is None else queries.is_token & mask.to(tokens).bool()
         return self.arrange(tokens, is_token)
 
-    def _tie(self, parameters: Weights) -> None:
-        install(self, self.config, parameters)
+    def _tie(self, weights: Weights, ties: Mapping[str, str]) -> None:
+        """Put each weight into every module that uses it. `ties` has its name for each use."""
+        for name, kept, key in holders(self):
+            kept[key] = weights[ties[name]]
         self.cfg.device, self.cfg.dtype = str(self.device), self.dtype
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         # A move between some devices makes new parameters, one per module.
+        first_uses: dict[int, str] = {}
+        ties = {n: first_uses.setdefault(id(kept[key]), n) for n, kept, key in holders(self)}
         super()._apply(*args, **kwargs)
-        self._tie(dict(self.named_parameters()))
+        self._tie(self.stored_weights(), ties)
         return self
 
 
 def build(config: str | Config, kg: KnowledgeGraph | None = None, *, seed: int = 0) -> Transformer:
     """An untrained model, from a config or a registered name such as "lmc" or "lmc-paper"."""
     return Transformer(get_config(config) if isinstance(config, str) else config, kg, seed=seed)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """A user's part draws its first weights from torch's global generator."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _like(built: Tensor, weight: Tensor) -> Tensor:
+    """The weight as a parameter, if it is to take the place of one."""
+    if isinstance(built, nn.Parameter) and not isinstance(weight, nn.Parameter):
+        return nn.Parameter(weight, built.requires_grad)
+    return weight
+
+
+def _structure(modules: list[nn.Module]) -> tuple[list[nn.Module], int]:
+    """The modules, and how many distinct parameters they hold."""
+    return modules, len({id(p) for module in modules for p in module._parameters.values()})
+
+
+def _signature(module: nn.Module) -> tuple[str, Config | None]:
+    return type(module).__qualname__, getattr(module, "config", None)
 
 
 def _lens_config(config: Config, kg: KnowledgeGraph | None) -> TransformerBridgeConfig:

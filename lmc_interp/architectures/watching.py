@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
-from transformer_lens.hook_points import HookPoint
+from transformer_lens import hook_points
 
 
 def watched(*modules: nn.Module) -> bool:
@@ -19,7 +19,7 @@ def watched(*modules: nn.Module) -> bool:
             or module._forward_pre_hooks
             or module._backward_hooks
             or module._backward_pre_hooks
-            or ("forward" in module.__dict__ and not _is_idle_nnsight(module))
+            or ("forward" in module.__dict__ and not is_idle_nnsight(module, module.forward))
         ):
             return True
     return bool(
@@ -30,23 +30,26 @@ def watched(*modules: nn.Module) -> bool:
     )
 
 
-class Point(HookPoint):
-    """A hook point that costs next to nothing while nobody watches it.
+class HookPoint(hook_points.HookPoint):
+    """TransformerLens's hook point, at next to no cost while nobody watches it.
 
-    Further arguments reach torch's hooks, to tell them more about the activation.
+    Args:
+        axes: The name and size of each axis after batch and position, such as `neuron=256`. They
+            can be left out for a vector of the residual stream, and under a name that the stock
+            model has too.
     """
 
-    def __call__(self, x: Tensor, *context: Any) -> Tensor:
-        return super().__call__(x, *context) if watched(self) else x
+    def __init__(self, **axes: int) -> None:
+        super().__init__()
+        self.axes = axes
 
-    def forward(self, x: Tensor, *context: Any) -> Tensor:
-        return super().forward(x)
+    def __call__(self, x: Tensor) -> Tensor:
+        return super().__call__(x) if watched(self) else x
 
 
-def _is_idle_nnsight(module: nn.Module) -> bool:
+def is_idle_nnsight(module: nn.Module, forward: Any) -> bool:
     """nnsight's `forward` stays for good, and outside a trace only calls the module's own."""
     try:
-        state = module.__dict__["forward"].state
-        return state.body is type(module).forward and state.active()[0] is None
+        return forward.state.body is type(module).forward and forward.state.active()[0] is None
     except AttributeError:
         return False

@@ -10,6 +10,8 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from lmc_interp.data.search import first_where
+
 if TYPE_CHECKING:
     from lmc_interp.data.graph import KnowledgeGraph
 
@@ -56,18 +58,22 @@ class Queries:
         """Other tokens of the same vocabulary."""
         return replace(self, tokens=tokens)
 
+    def check(self, d_vocab: int, most_tokens: int | None) -> None:
+        """Refuse tokens outside a model's vocabulary, and queries longer than its context."""
+        if self.tokens.numel() == 0:
+            raise ValueError("There are no queries to run.")
+        require_in_vocabulary(self.tokens.where(self.is_token, 0), d_vocab)
+        if most_tokens and (longest := int(self.lengths.max())) > most_tokens:
+            raise ValueError(f"A query has {longest:,} tokens; the limit is {most_tokens:,}.")
+
     @property
-    def pad(self) -> int | None:
-        """The id of padding. Bare token ids have none."""
-        if self.kg is not None:
-            return self.kg.vocab.pad
-        return None if self.tokenizer is None else TEXT_PAD
+    def pad(self) -> int:
+        """The id of padding."""
+        return TEXT_PAD if self.kg is None else self.kg.vocab.pad
 
     @property
     def is_token(self) -> Bool[Tensor, "query pos"]:
         """False at padding."""
-        if self.pad is None:
-            return torch.ones_like(self.tokens, dtype=torch.bool)
         return self.tokens != self.pad
 
     @property
@@ -104,27 +110,22 @@ class Queries:
     def bridges(self) -> Int[Tensor, " query"]:
         """The entity that each 2-hop query passes through."""
         bridges = self.like(self.tokens[:, :-1]).answers
-        for row in ((self.lengths != 3) | (bridges < 0)).nonzero()[:1, 0].tolist():
+        if (row := first_where((self.lengths != 3) | (bridges < 0))) is not None:
             raise ValueError(f"{self[row].text[0]!r} is not a 2-hop query of the graph.")
         return bridges
 
     @property
     def text(self) -> list[str]:
         """Each query as space-separated names, or as its text."""
+        pad = self.pad
+        rows = [[token for token in row if token != pad] for row in self.tokens.tolist()]
         if self.tokenizer is not None:
-            rows = [[t for t in row if t != TEXT_PAD] for row in self.tokens.tolist()]
             return self.tokenizer.batch_decode(rows)
-        if self.kg is None:
-            return [" ".join(map(str, row)) for row in self.tokens.tolist()]
-        names, pad = self.kg.vocab.names, self.kg.vocab.pad
-        return [" ".join([names[t] for t in row if t != pad]) for row in self.tokens.tolist()]
+        name = str if self.kg is None else self.kg.vocab.names.__getitem__
+        return [" ".join(map(name, row)) for row in rows]
 
     def _widened(self, width: int) -> Int[Tensor, "query width"]:
         missing = width - self.tokens.shape[1]
-        if missing == 0:
-            return self.tokens
-        if self.pad is None:
-            raise ValueError("Queries without a graph have no padding, so need equal lengths.")
         return torch.nn.functional.pad(self.tokens, (missing, 0), value=self.pad)
 
 
@@ -184,6 +185,13 @@ def token_tensor(source: QueriesLike, kg: KnowledgeGraph | None) -> Int[Tensor, 
     width = max(map(len, rows), default=0)
     padded = [[kg.vocab.pad] * (width - len(row)) + row for row in rows]
     return torch.tensor(padded, dtype=torch.long).view(len(rows), width)
+
+
+def require_in_vocabulary(tokens: Int[Tensor, "*shape"], d_vocab: int) -> None:
+    """Refuse ids that a model has no embedding for."""
+    for token in map(int, tokens.aminmax()) if tokens.numel() else ():
+        if not 0 <= token < d_vocab:
+            raise ValueError(f"Token {token} is outside this model's 0..{d_vocab - 1}.")
 
 
 def as_queries(source: QueriesLike, kg: KnowledgeGraph | None) -> Queries:

@@ -1,7 +1,7 @@
 """Finding many keys among many values at once."""
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 
@@ -23,3 +23,8 @@ def position_in(ordered: Int[Tensor, " n"], keys: Int[Tensor, "*b"]) -> Int[Tens
         return torch.full_like(keys, -1)
     rows = torch.searchsorted(ordered, keys.contiguous()).clamp(max=len(ordered) - 1)
     return rows.where(ordered[rows] == keys, -1)
+
+
+def first_where(mask: Bool[Tensor, " n"]) -> int | None:
+    """The index of the first true entry, for an error to name; None if there is none."""
+    return int(mask.nonzero()[0]) if mask.any() else None

@@ -6,32 +6,32 @@ from pathlib import Path
 
 import torch
 
-from lmc_interp.backends.text import TextBackend
 from lmc_interp.data.files import decoded
 from lmc_interp.data.queries import Queries
+from lmc_interp.tasks.text import TextTask
 
 Corpus = str | Path | Iterable[str]
 
 BLOCK_TOKENS = 64
 
 
-def corpus_blocks(backend: TextBackend, corpus: Corpus, most_tokens: int) -> Queries:
+def corpus_blocks(task: TextTask, corpus: Corpus, most_tokens: int) -> Queries:
     """The start of a corpus, as queries of equal length."""
     tokens: list[int] = []
     for document in _documents(corpus):
         if not isinstance(document, str):
             raise TypeError(f"A corpus holds strings, not {type(document).__name__}.")
-        tokens += backend.tokenizer.encode(document, add_special_tokens=False, verbose=False)
+        tokens += task.tokenizer.encode(document, add_special_tokens=False, verbose=False)
         if len(tokens) >= most_tokens:
             break
     if not tokens:
         raise ValueError("The corpus has no text.")
-    start = [token for token in backend.encode("a") if token == backend.tokenizer.bos_token_id]
+    start = [token for token in task.encode("a") if token == task.tokenizer.bos_token_id]
     count = min(len(tokens), most_tokens)
-    length = min(count, BLOCK_TOKENS, (backend.most_tokens or BLOCK_TOKENS) - len(start))
+    length = min(count, BLOCK_TOKENS, (task.most_tokens or BLOCK_TOKENS) - len(start))
     blocks = torch.tensor(tokens[: count // length * length]).view(-1, length)
     starts = torch.tensor(start, dtype=torch.long).expand(len(blocks), -1)
-    return backend.vocabulary.like(torch.cat([starts, blocks], dim=1))
+    return task.vocabulary.like(torch.cat([starts, blocks], dim=1))
 
 
 def _documents(corpus: Corpus) -> Iterable[str]:

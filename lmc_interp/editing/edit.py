@@ -11,11 +11,11 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from lmc_interp.architectures.weights import Weights
-from lmc_interp.backends.base import Backend
 from lmc_interp.counting import Rate
 from lmc_interp.data.facts import Fact
-from lmc_interp.engine.intervention import Intervention
+from lmc_interp.descriptions.description import Description
+from lmc_interp.descriptions.view import View
+from lmc_interp.engine.intervention import Intervention, Weights
 from lmc_interp.interventions.deltas import WeightDelta
 
 
@@ -34,12 +34,14 @@ class Edit(WeightDelta):
         to: The new tails.
         strengths: Each fact's α. It is 0 where no strength that was searched succeeded.
         succeeded: Whether each direct query gave its new tail when the edit was made.
+        is_routed: Whether the matrix that it changes has experts.
     """
 
     facts: tuple[Fact, ...]
     to: tuple[str, ...]
     strengths: Float[Tensor, " fact"]
     succeeded: Bool[Tensor, " fact"]
+    is_routed: bool
 
     def __repr__(self) -> str:
         options = {"step": self.step, "layer": self.layer, "pos": self.pos}
@@ -48,10 +50,11 @@ class Edit(WeightDelta):
         if len(self.facts) > 1:
             return f"Edit({len(self.facts):,} facts together, direct {self.direct}{shown})"
         terms = self.terms
-        matrix = f"expert {int(terms.experts)}" if terms.component == "memory" else "MLP"
+        matrix = {"mlp": "MLP", "memory": "the memory"}[terms.component]
+        matrix = f"expert {int(terms.experts)}" if self.is_routed else matrix
         rows = int(terms.keys.count_nonzero())
         return (
-            f"Edit({self.facts[0]} -> {self.to[0]}: {rows} row{'s' * (rows != 1)} of {matrix}, "
+            f"Edit({self.facts[0]} -> {self.to[0]}: {rows} {'row' if rows == 1 else 'rows'} of {matrix}, "
             f"key at layer {int(terms.layers)}, strength {float(self.strengths):.3g}"
             f"{'' if self.succeeded else ', FAILED'}{shown})"
         )
@@ -71,7 +74,7 @@ class Edit(WeightDelta):
                 "to": self.to,
                 "component": terms.component,
                 "layer": terms.layers.numpy(),
-                "expert": terms.experts.numpy() if terms.component == "memory" else None,
+                "expert": terms.experts.numpy() if self.is_routed else None,
                 "strength": self.strengths.numpy(),
                 "succeeded": self.succeeded.numpy(),
             }
@@ -83,10 +86,10 @@ class Edit(WeightDelta):
             return {}
         return retargets(self.facts, self.to)
 
-    def bake(self, backend: Backend, weights: Weights) -> Weights:
+    def bake(self, view: View, weights: Weights) -> Weights:
         if not self.strengths.any():
             raise ValueError(f"{self!r} reached direct success at no strength: nothing to bake.")
-        return super().bake(backend, weights)
+        return super().bake(view, weights)
 
     def part(self, indices: Sequence[int]) -> Edit:
         """The terms of some of the facts."""
@@ -151,8 +154,8 @@ class Edits(Intervention):
             return self[values.pop("edit")].at(**values)
         return Edits(self.stacked.at(**values))  # type: ignore[arg-type]
 
-    def every(self, axis: str) -> Sequence[Any] | None:
-        return range(len(self)) if axis == "edit" else self.stacked.every(axis)
+    def every(self, description: Description, axis: str) -> Sequence[Any] | None:
+        return range(len(self)) if axis == "edit" else self.stacked.every(description, axis)
 
     @property
     def retargeted(self) -> NoReturn:

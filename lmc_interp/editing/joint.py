@@ -7,21 +7,21 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lmc_interp.backends.base import Model
 from lmc_interp.data.facts import Fact
 from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.queries import Queries, QueriesLike
+from lmc_interp.descriptions.views import Model
 from lmc_interp.editing.edit import Edit, retargets
 from lmc_interp.editing.refining import refined
 from lmc_interp.editing.request import Request
 from lmc_interp.editing.strength import check_overshoot, warn_of_failures
 from lmc_interp.editing.whitening import whitened
-from lmc_interp.engine.intervention import merged_edits
 from lmc_interp.engine.metrics import Metric, flips_to, probability
-from lmc_interp.engine.sweep import score_own
+from lmc_interp.engine.sweep import score_in_parts
+from lmc_interp.engine.variant import merged_edits
 from lmc_interp.errors import require_count
 from lmc_interp.interventions.deltas import Terms
-from lmc_interp.localization.locate import Keys
+from lmc_interp.localization.keys import Keys
 from lmc_interp.sites import Site
 
 WANTED_PROBABILITY = 0.9
@@ -63,23 +63,23 @@ def edit_jointly(
     require_count("refine", refine, least=0)
     asked = Request.of(model, facts, to)
     merged_edits(
-        asked.backend,
+        asked.view,
         (retargets([f], [tail]) for f, tail in zip(asked.facts, asked.to, strict=True)),
     )
     distinct = dict(zip(asked.facts, asked.to, strict=True))
-    request = Request.of(model, distinct, distinct.values())
+    request = Request.of(asked.view, distinct, distinct.values())
     keys = request.keys(key_at)
     if len(keys.layers.unique()) > 1:
         common = Site(keys.component, layer=int(keys.layers.median()), pos=keys.pos)
         keys = request.keys(common)
-    kg = request.backend.graph
+    kg = request.view.task.graph
     preserved = _trained_on(kg) if preserve is None else kg.queries(preserve)
-    write_keys = _dual_keys(keys, whitened(model, keys, preserved)).to(keys.hidden)
+    write_keys = _dual_keys(keys, whitened(request.view, keys, preserved)).to(keys.hidden)
     unit = Terms(keys.component, keys.layers, keys.experts, write_keys, request.directions)
 
     def direct(strengths: Tensor, metric: Metric) -> Tensor:
         trial = request.edit(unit.scaled(strengths), strengths, strengths > 0)
-        return score_own(model, request.queries, trial, metric=metric)
+        return score_in_parts(request.view, request.queries, trial, metric=metric)
 
     strengths = FIRST_STRENGTH * keys.resid_norms
     for _ in range(MOST_ROUNDS):
@@ -92,7 +92,9 @@ def edit_jointly(
     strengths = strengths * overshoot * ~hopeless
     edit = request.edit(unit.scaled(strengths), strengths, ~hopeless)
     edit = refined(edit, request, keys, preserved, refine)
-    succeeded = score_own(model, request.queries, edit, metric=flips_to(request.targets)).bool()
+    succeeded = score_in_parts(
+        request.view, request.queries, edit, metric=flips_to(request.targets)
+    ).bool()
     warn_of_failures(succeeded, "`edit.table` says which.", stacklevel=3)
     return replace(edit, succeeded=succeeded)
 

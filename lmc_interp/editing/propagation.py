@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from lmc_interp.backends.base import Model
-from lmc_interp.backends.choice import backend_of
 from lmc_interp.data.queries import Queries, QueriesLike
+from lmc_interp.descriptions.view import View
+from lmc_interp.descriptions.views import Model, view_of
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.report import Report
 from lmc_interp.editing.request import Request
@@ -24,7 +24,7 @@ from lmc_interp.editing.trials import (
     unrelated_trials,
 )
 from lmc_interp.engine.metrics import prediction
-from lmc_interp.engine.sweep import score_own
+from lmc_interp.engine.sweep import score_in_parts
 
 
 def propagation(
@@ -68,36 +68,37 @@ def propagation(
         )
     stacked = edit.stacked if isinstance(edit, Edits) else edit
     joint = isinstance(edit, Edit) and len(edit.facts) > 1
-    stacked.origin.check(backend_of(model))
-    request = Request.of(model, stacked.facts, stacked.to)
-    if (kg := request.backend.kg) is None:
+    view = view_of(model)
+    stacked.origin.check(view)
+    request = Request.of(view, stacked.facts, stacked.to)
+    if (kg := view.task.vocabulary.kg) is None:
         if (hop, hops) != (1, 2) or list(shared_with):
             raise ValueError("hop, hops and shared_with need a graph. Give `probes` instead.")
         return text_report(request, stacked, probes, unrelated, only_correct, only_direct)
     if probes is not None:
         raise ValueError("`probes` are for language models; a graph gives its own.")
-    others = [other for other in shared_with if other is not model]
-    if any(backend_of(other).kg != kg for other in others):
+    others = [view_of(other) for other in shared_with if other is not model]
+    if any(other.task.vocabulary.kg != kg for other in others):
         raise ValueError("Models can share a probe set only if they have the same graph.")
 
     direct = Trials(
         torch.arange(len(request.rows)), request.queries, {}, {"expected": request.targets}
     )
     everyone = torch.ones_like(request.rows, dtype=torch.bool)
-    direct_answers = _answers_after(model, stacked, joint, direct, everyone)
+    direct_answers = _answers_after(view, stacked, joint, direct, everyone)
     took = direct_answers == request.targets
 
     by_kind = {"direct": direct, "probe": probe_trials(request, hop, hops, in_force=took & joint)}
-    by_kind |= unrelated_trials(kg, request.rows, joint, unrelated, seed)
-    if co_resident and stacked.terms.component == "memory":
-        by_kind["co-resident"] = co_resident_trials(model, request.rows, stacked.terms, joint)
+    by_kind |= unrelated_trials(view.task, request.rows, joint, unrelated, seed)
+    if co_resident and stacked.is_routed:
+        by_kind["co-resident"] = co_resident_trials(view, request.rows, stacked.terms, joint)
     trials = joined(by_kind)
 
-    before = _answers_before(model, trials.queries, trials.passing)
+    before = _answers_before(view, trials.queries, trials.passing)
     if only_correct:
         trials = _gated_on_being_right(trials, before, others)
     trials, is_direct = trials.gated_on_their_facts(~took & only_direct), trials.are("direct")
-    after = _answers_after(model, stacked, joint, trials, trials.passing & ~is_direct)
+    after = _answers_after(view, stacked, joint, trials, trials.passing & ~is_direct)
     after[is_direct] = direct_answers
     if kg.has_several_tails:  # From one right tail to another, nothing has moved.
         rows = trials.queries.facts_used[:, -1]
@@ -107,7 +108,7 @@ def propagation(
 
 
 def _gated_on_being_right(
-    trials: Trials, before: Int[Tensor, " trial"], others: list[Model]
+    trials: Trials, before: Int[Tensor, " trial"], others: list[View]
 ) -> Trials:
     scored = (trials.are("direct") | trials.are("probe")) & trials.passing
     truth, wrong_elsewhere = trials.queries.answers, torch.zeros_like(scored)
@@ -122,22 +123,22 @@ def _gated_on_being_right(
 
 
 def _answers_after(
-    model: Model, edit: Edit, joint: bool, trials: Trials, wanted: Bool[Tensor, " trial"]
+    view: View, edit: Edit, joint: bool, trials: Trials, wanted: Bool[Tensor, " trial"]
 ) -> Int[Tensor, " trial"]:
     """The answers under the joint edit or under each trial's own, or -1 where not wanted."""
     answers = torch.full_like(trials.edits, -1)
     if wanted.any():
         acting = edit if joint else replace(edit, term_of_query=trials.edits[wanted])
-        predictions = score_own(model, trials.queries[wanted], acting, metric=prediction())
+        predictions = score_in_parts(view, trials.queries[wanted], acting, metric=prediction())
         answers[wanted] = predictions.long()
     return answers
 
 
 def _answers_before(
-    model: Model, queries: Queries, wanted: Bool[Tensor, " trial"]
+    view: View, queries: Queries, wanted: Bool[Tensor, " trial"]
 ) -> Int[Tensor, " trial"]:
     """The unedited model's answers, or -1 where not wanted. Each distinct query runs once."""
-    tokens, size = queries.tokens[wanted], len(backend_of(model).graph.vocab)
+    tokens, size = queries.tokens[wanted], len(view.task.graph.vocab)
     keys = torch.zeros_like(tokens[:, 0])
     for number, column in enumerate(tokens.T, start=1):
         if size**number >= 2**63:
@@ -146,5 +147,5 @@ def _answers_before(
     distinct, inverse = keys.unique(return_inverse=True)
     tokens = tokens.new_empty(len(distinct), tokens.shape[1]).index_put_((inverse,), tokens)
     answers = torch.full((len(queries),), -1)
-    answers[wanted] = score_own(model, tokens, metric=prediction()).long()[inverse]
+    answers[wanted] = score_in_parts(view, tokens, metric=prediction()).long()[inverse]
     return answers

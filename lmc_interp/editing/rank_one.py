@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import overload
 
-from lmc_interp.backends.base import Model
 from lmc_interp.data.facts import Fact
 from lmc_interp.data.queries import QueriesLike
+from lmc_interp.descriptions.views import Model
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.request import Request
 from lmc_interp.editing.strength import Strength, alternatives
@@ -52,6 +52,6 @@ def edit_whitened(
     """
     request = Request.of(model, facts, to)
     keys = request.keys(key_at)
-    write_keys = whitened(model, keys, preserve)
+    write_keys = whitened(request.view, keys, preserve)
     write_keys /= (write_keys * keys.hidden).sum(dim=1, keepdim=True).clamp(min=1e-300)
     return alternatives(request, keys, write_keys.to(keys.hidden), strength, overshoot, facts)

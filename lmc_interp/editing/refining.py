@@ -10,10 +10,10 @@ from torch import Tensor
 from lmc_interp.data.queries import Queries
 from lmc_interp.editing.edit import Edit
 from lmc_interp.editing.request import Request
-from lmc_interp.engine.applied import applied
 from lmc_interp.engine.metrics import prediction, probability
-from lmc_interp.engine.sweep import score_own
-from lmc_interp.localization.locate import Keys
+from lmc_interp.engine.run import differentiable_logits
+from lmc_interp.engine.sweep import score_in_parts
+from lmc_interp.localization.keys import Keys
 
 STEPS_PER_ROUND, BATCH = 15, 256
 # Of a key's root-mean-square entry, at the first step.
@@ -26,15 +26,15 @@ def refined(edit: Edit, request: Request, keys: Keys, preserved: Queries, rounds
     A key changes only at right angles to the edited facts' hidden vectors, so what is written for
     those facts stays the same. No composition that uses an edited fact is looked at.
     """
-    model, generator = request.model, torch.Generator().manual_seed(0)
+    view, generator = request.view, torch.Generator().manual_seed(0)
     untouched = preserved[~torch.isin(preserved.facts_used, request.rows).any(dim=1)]
     if not rounds or not len(untouched):
         return edit
     queries = untouched + request.queries[edit.succeeded]
-    kept = score_own(model, untouched, metric=prediction()).long()
+    kept = score_in_parts(view, untouched, metric=prediction()).long()
     answers = torch.cat([kept, request.targets[edit.succeeded]])
     sure = torch.ones(len(queries), dtype=torch.float64)
-    sure[: len(untouched)] = score_own(model, untouched, metric=probability(kept))
+    sure[: len(untouched)] = score_in_parts(view, untouched, metric=probability(kept))
     with torch.inference_mode(False), torch.enable_grad():
         # Indexing copies: tensors made in inference mode can take no part in gradients.
         terms = edit.terms[torch.arange(len(edit.terms))]
@@ -54,7 +54,7 @@ def refined(edit: Edit, request: Request, keys: Keys, preserved: Queries, rounds
         for finished in range(rounds + 1):
             with torch.no_grad():
                 candidate = shifted()
-            now = score_own(model, queries, candidate, metric=probability(answers))
+            now = score_in_parts(view, queries, candidate, metric=probability(answers))
             doubt = (sure - now).clamp(min=0)
             # A round can overshoot, so the best so far is kept; the edited facts count first.
             harm = (float((doubt[len(untouched) :] > 0.5).sum()), float(doubt.sum()))
@@ -64,8 +64,7 @@ def refined(edit: Edit, request: Request, keys: Keys, preserved: Queries, rounds
                 break
             for _ in range(STEPS_PER_ROUND):
                 rows = (doubt + doubt.mean()).multinomial(BATCH, True, generator=generator)
-                with applied(model, shifted()):
-                    logits = model(queries[rows])[:, -1]
+                logits = differentiable_logits(view, queries[rows], shifted())
                 loss = F.cross_entropy(logits.to(shift.dtype), answers[rows].to(logits.device))
                 [shift.grad] = torch.autograd.grad(loss, shift)
                 optimizer.step()

@@ -11,24 +11,23 @@ from huggingface_hub import cached_assets_path
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lmc_interp.backends.base import Model
-from lmc_interp.backends.rows import Rows
-from lmc_interp.backends.text import TextBackend
 from lmc_interp.data.facts import Fact
 from lmc_interp.data.queries import Queries
+from lmc_interp.descriptions.views import Model
 from lmc_interp.editing.corpus import Corpus, corpus_blocks
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.request import Request
 from lmc_interp.editing.strength import warn_of_failures
 from lmc_interp.editing.whitening import whitened
-from lmc_interp.engine.intervention import Cell
 from lmc_interp.engine.metrics import flips_to
-from lmc_interp.engine.passes import Pass, run_padded
-from lmc_interp.engine.sweep import score_own
+from lmc_interp.engine.resolve import layers_of
+from lmc_interp.engine.run import differentiable_logits
+from lmc_interp.engine.sweep import score_in_parts
 from lmc_interp.errors import require_count
 from lmc_interp.interventions.deltas import Origin, Terms, WeightDelta
-from lmc_interp.localization.locate import Keys, read_keys
+from lmc_interp.localization.keys import Keys, matrices_of, read_keys
 from lmc_interp.sites import Site, as_site, per_query
+from lmc_interp.tasks.text import TextTask
 
 # The key is averaged, and the value is fitted, over the prompt behind each of these.
 PREFIXES = ("", "Here is a fact. ", "As everyone knows, ")
@@ -95,52 +94,51 @@ def edit_rome(
     require_count("steps", steps)
     require_count("corpus_tokens", corpus_tokens)
     request = Request.of(model, facts, to)
-    backend, essences = request.backend, None
-    if isinstance(backend, TextBackend):
+    view, essences = request.view, None
+    if isinstance(view.task, TextTask):
         if corpus is None:
             raise ValueError("ROME needs a `corpus`: a text file, a dataset's name or some texts.")
-        prompts, keys = _subject_keys(request, backend, key_at)
-        essences = backend.queries([ESSENCE.format(fact.head) for fact in request.facts])
+        prompts, keys = _subject_keys(request, view.task, key_at)
+        essences = view.task.queries([ESSENCE.format(fact.head) for fact in request.facts])
         folder = cached_assets_path("lmc_interp") if cache is None else Path(cache).expanduser()
-        write_keys = whitened(model, keys, corpus_blocks(backend, corpus, corpus_tokens), folder)
+        write_keys = whitened(view, keys, corpus_blocks(view.task, corpus, corpus_tokens), folder)
     else:
         prompts, keys = request.queries, request.keys(key_at)
-        write_keys = whitened(model, keys, corpus)  # type: ignore[arg-type]
+        write_keys = whitened(view, keys, corpus)  # type: ignore[arg-type]
     seen = keys.hidden * keys.weights[:, None]
     write_keys /= (write_keys * seen).sum(dim=1, keepdim=True).clamp(min=1e-300)
-    values = keys.resid_norms[:, None].expand(-1, backend.config.d_model)
+    values = keys.resid_norms[:, None].expand(-1, view.description.d_model)
     terms = Terms(keys.component, keys.layers, keys.experts, write_keys.to(seen), values)
 
     per_pass = max(1, TOKENS_PER_PASS * len(terms) // prompts.tokens.numel())
     groups = torch.arange(len(terms)).split(per_pass)
     fitted = [_fitted(request, terms, group, prompts, essences, steps) for group in groups]
     terms = replace(terms, values=terms.values * torch.cat(fitted))
-    own = WeightDelta(origin=Origin.of(backend), terms=terms, term_of_query=torch.cat(groups))
-    succeeded = score_own(model, request.queries, own, metric=flips_to(request.targets)).bool()
+    own = WeightDelta(origin=Origin.of(view), terms=terms, term_of_query=torch.cat(groups))
+    succeeded = score_in_parts(view, request.queries, own, metric=flips_to(request.targets)).bool()
     warn_of_failures(succeeded, "Those edits change nothing.", stacklevel=4)
     edit = request.edit(terms.scaled(succeeded), terms.values.norm(dim=1) * succeeded, succeeded)
     return edit if isinstance(facts, Fact) else Edits(edit)
 
 
 def _subject_keys(
-    request: Request, backend: TextBackend, key_at: Site | str | None
+    request: Request, task: TextTask, key_at: Site | str | None
 ) -> tuple[Queries, Keys]:
     """Each fact's prompts, next to each other, and their mean key."""
-    site = as_site(key_at or "mlp")
+    view, site = request.view, as_site(key_at or "mlp")
     if site.layer is None and site.step is None:
-        site = site.at(layer=backend.config.n_layers // 3)
-    if len(backend.places(site)) > 1 or (isinstance(site.pos, int) and site.pos >= 0):
+        site = site.at(layer=view.description.n_layers // 3)
+    layers = layers_of(view.description, site, list(matrices_of(view, "mlp")))
+    if len(layers) > 1 or (isinstance(site.pos, int) and site.pos >= 0):
         raise ValueError(f"ROME needs one layer, and any position counted from the end: {site}.")
     asked = [(prefix, fact) for fact in request.facts for prefix in PREFIXES]
-    prompts = backend.queries([prefix + fact.query for prefix, fact in asked])
+    prompts = view.task.queries([prefix + fact.query for prefix, fact in asked])
     if site.pos is None:
         # Everything up to the subject's end, in case a prefix happens to hold the subject too.
         leads = [p + f.query[: f.query.index(f.head) + len(f.head)] for p, f in asked]
-        ends = (
-            backend.span(p + f.query, lead)[-1] for (p, f), lead in zip(asked, leads, strict=True)
-        )
+        ends = (task.span(p + f.query, lead)[-1] for (p, f), lead in zip(asked, leads, strict=True))
         site = site.at(pos=per_query(ends))
-    keys, plain = read_keys(request.model, prompts, site), slice(None, None, len(PREFIXES))
+    keys, plain = read_keys(request.view, prompts, site), slice(None, None, len(PREFIXES))
     return prompts, replace(
         keys,
         hidden=keys.hidden.unflatten(0, (-1, len(PREFIXES))).mean(dim=1),
@@ -161,7 +159,7 @@ def _fitted(
     steps: int,
 ) -> Float[Tensor, "fact d_model"]:
     """Each fact's value, in residual lengths. A fact stops as soon as its own loss is small."""
-    backend, each = request.backend, len(prompts) // len(terms)
+    view, each = request.view, len(prompts) // len(terms)
     values = torch.zeros_like(terms.values[facts], requires_grad=True)
     optimizer = torch.optim.Adam([values], STEP / values.shape[1] ** 0.5)
     best, open_facts, essence_before = values.detach().clone(), torch.arange(len(facts)), None
@@ -172,11 +170,9 @@ def _fitted(
         if essences is not None:
             queries, owners = queries + essences[chosen], torch.cat([owners, open_facts])
         trial = replace(terms[facts], values=terms.values[facts] * values)
-        delta = WeightDelta(origin=Origin.of(backend), terms=trial, term_of_query=owners)
-        rows = Rows.of(backend.queries(queries), torch.arange(len(queries), device=backend.device))
-        logits, _ = run_padded(Pass(backend, rows, [Cell.bind(backend, delta)], [], {}))
-        assert logits is not None
-        asked, essence = logits[0].to(values).log_softmax(dim=1).tensor_split([count * each])
+        delta = WeightDelta(origin=Origin.of(view), terms=trial, term_of_query=owners)
+        logits = differentiable_logits(view, queries, delta)
+        asked, essence = logits.to(values).log_softmax(dim=1).tensor_split([count * each])
         targets = request.targets[chosen].repeat_interleave(each)
         losses = F.nll_loss(asked, targets, reduction="none").view(count, each).mean(dim=1)
         total = losses.sum()

@@ -6,8 +6,8 @@ from typing import overload
 import torch
 import torch.nn.functional as F
 
-from lmc_interp.backends.base import Model
 from lmc_interp.data.facts import Fact
+from lmc_interp.descriptions.views import Model
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.request import Request
 from lmc_interp.editing.strength import Strength, alternatives

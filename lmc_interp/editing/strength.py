@@ -13,9 +13,9 @@ from lmc_interp.data.facts import Fact
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.request import Request
 from lmc_interp.engine.metrics import flips_to
-from lmc_interp.engine.sweep import score_own
+from lmc_interp.engine.sweep import score_in_parts
 from lmc_interp.interventions.deltas import Origin, Terms, WeightDelta
-from lmc_interp.localization.locate import Keys
+from lmc_interp.localization.keys import Keys
 
 Strength = float | Iterable[float] | None
 
@@ -109,11 +109,11 @@ def _succeed(
     """Whether each of these facts gives its new tail at each of its strengths."""
     rows = facts.repeat_interleave(strengths.shape[1])
     delta = WeightDelta(
-        origin=Origin.of(request.backend),
+        origin=Origin.of(request.view),
         terms=unit[rows].scaled(strengths.flatten()),
         term_of_query=torch.arange(len(rows)),
     )
-    hits = score_own(
-        request.model, request.queries[rows], delta, metric=flips_to(request.targets[rows])
+    hits = score_in_parts(
+        request.view, request.queries[rows], delta, metric=flips_to(request.targets[rows])
     )
     return hits.view(strengths.shape).bool()

@@ -11,10 +11,10 @@ from lmc_interp.editing.edit import Edit
 from lmc_interp.editing.report import Report
 from lmc_interp.editing.request import Request
 from lmc_interp.editing.trials import Trials, joined
-from lmc_interp.engine.intervention import Cell
+from lmc_interp.engine.budget import own_batches
+from lmc_interp.engine.measuring import measure
 from lmc_interp.engine.metrics import logit_diff, prediction
-from lmc_interp.engine.planner import own_batches
-from lmc_interp.engine.sweep import measure
+from lmc_interp.engine.variant import Variant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,13 +48,14 @@ def text_report(
     only_direct: bool,
 ) -> Report:
     """Run each fact's prompts before and after its own edit."""
-    backend, trials = request.backend, _trials(request, probes, unrelated)
+    view, trials = request.view, _trials(request, probes, unrelated)
     old, new = trials.columns["old"], trials.columns["expected"]
     metrics = [prediction(), logit_diff(new.clamp(min=0), old.clamp(min=0))]
-    edited = Cell.bind(backend, replace(edits, term_of_query=trials.edits))
+    edited = Variant.bind(view, replace(edits, term_of_query=trials.edits))
     with own_batches():
         (before, margin_before), (after, margin_after) = (
-            measure(backend, trials.queries, [cell], 1, metrics)[:, 0] for cell in (Cell(), edited)
+            measure(view, trials.queries, [variant], 1, metrics)[:, 0]
+            for variant in (Variant(), edited)
         )
     by_margin = trials.are("paraphrase") | trials.are("neighbour")
     wrong = torch.where(by_margin, margin_before >= 0, before != old) & (old >= 0) & only_correct
@@ -69,7 +70,7 @@ def text_report(
 def _trials(
     request: Request, probes: TextProbes | Sequence[TextProbes] | None, unrelated: int | QueriesLike
 ) -> Trials:
-    backend, count = request.backend, len(request.facts)
+    view, count = request.view, len(request.facts)
     probes = probes or TextProbes()
     listed = [probes] * count if isinstance(probes, TextProbes) else list(probes)
     if len(listed) != count:
@@ -88,11 +89,14 @@ def _trials(
     by_kind = {}
     for kind, rows in asked.items():
         edits, prompts, olds, news = map(list, zip(*rows, strict=True))
-        queries = backend.queries(prompts)
-        columns = {"old": backend.tokens(olds, queries), "expected": backend.tokens(news, queries)}
+        queries = view.task.queries(prompts)
+        columns = {
+            "old": view.task.tokens(olds, queries),
+            "expected": view.task.tokens(news, queries),
+        }
         by_kind[kind] = Trials(torch.tensor(edits), queries, columns=columns)
     if not isinstance(unrelated, Integral):  # There is no graph to draw them from.
-        queries = backend.queries(unrelated)  # type: ignore[arg-type]
+        queries = view.task.queries(unrelated)  # type: ignore[arg-type]
         owners = torch.arange(count).repeat_interleave(len(queries))
         by_kind["unrelated 1-hop"] = Trials(owners, queries.like(queries.tokens.repeat(count, 1)))
     return joined(by_kind)

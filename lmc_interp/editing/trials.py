@@ -14,18 +14,16 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from lmc_interp.backends.base import Model
-from lmc_interp.backends.choice import backend_of
-from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.data.search import matching
+from lmc_interp.descriptions.view import View
 from lmc_interp.editing.probes import find_probes
 from lmc_interp.editing.request import Request
-from lmc_interp.engine.result import known_answers
 from lmc_interp.errors import require_count
 from lmc_interp.interventions.deltas import Terms
-from lmc_interp.localization.locate import read_keys
+from lmc_interp.localization.keys import read_keys
 from lmc_interp.sites import Site
+from lmc_interp.tasks.task import Task
 
 KINDS = (
     "direct",
@@ -108,9 +106,9 @@ def joined(by_kind: Mapping[str, Trials]) -> Trials:
 
 def probe_trials(request: Request, hop: int, hops: int, in_force: Bool[Tensor, " edit"]) -> Trials:
     """The probes of each edited fact, while the edits `in_force` and any baked ones act too."""
-    kg = request.backend.graph
+    kg = request.view.task.graph
     tails = kg.triples[:, 2].clone()
-    for baked in request.backend.baked_edits:
+    for baked in request.view.baked_edits:
         head, relation, tail = torch.tensor(kg.vocab.encode_fact(*baked))
         tails[kg.find(head, relation)] = tail
     tails[request.rows[in_force]] = request.targets[in_force]
@@ -120,9 +118,10 @@ def probe_trials(request: Request, hop: int, hops: int, in_force: Bool[Tensor, "
 
 
 def unrelated_trials(
-    kg: KnowledgeGraph, rows: Int[Tensor, " edit"], joint: bool, given: int | QueriesLike, seed: int
+    task: Task, rows: Int[Tensor, " edit"], joint: bool, given: int | QueriesLike, seed: int
 ) -> dict[str, Trials]:
     """The same unrelated 1-hop and 2-hop queries for every edit."""
+    kg = task.graph
     if isinstance(given, Integral):
         require_count("unrelated", given, least=0)
         # Not torch's generator, with which one seed would draw the facts of `sample_edits`.
@@ -131,7 +130,7 @@ def unrelated_trials(
         sets = [q[rng.permutation(len(q))[: int(given)]] for q in splits]
     else:
         queries = kg.queries(given)  # type: ignore[arg-type]
-        known_answers(queries)
+        task.true_answers(queries)
         if queries.tokens.shape[1] > 3:
             raise ValueError("Unrelated queries must have one or two hops.")
         sets = [Queries(queries.tokens[queries.lengths == n][:, -n:], kg) for n in (2, 3)]
@@ -152,13 +151,11 @@ def unrelated_trials(
     return trials
 
 
-def co_resident_trials(
-    model: Model, rows: Int[Tensor, " edit"], terms: Terms, joint: bool
-) -> Trials:
+def co_resident_trials(view: View, rows: Int[Tensor, " edit"], terms: Terms, joint: bool) -> Trials:
     """The facts whose dominant expert, where the key was taken, is an edited one."""
-    kg = backend_of(model).graph
+    kg = view.task.graph
     atomic = kg.split("atomic")
-    keys = read_keys(model, atomic, Site("memory", layer=int(terms.layers[0])))
+    keys = read_keys(view, atomic, Site("memory", layer=int(terms.layers[0])))
     edits, facts = matching(terms.experts, keys.experts)
     other = ~torch.isin(facts, rows) if joint else facts != rows[edits]
     other &= kg.first_rows[facts] == facts  # Facts with several tails are one query.

@@ -11,12 +11,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lmc_interp.atomic import replace_file
-from lmc_interp.backends.base import Backend, Model
-from lmc_interp.backends.choice import backend_of
 from lmc_interp.data.queries import Queries, QueriesLike
-from lmc_interp.engine.intervention import Cell
-from lmc_interp.engine.planner import execute, own_batches
-from lmc_interp.localization.locate import KEY_COMPONENTS, Keys
+from lmc_interp.descriptions.matrices import Shown
+from lmc_interp.descriptions.view import View
+from lmc_interp.engine.budget import own_batches
+from lmc_interp.engine.place import Place
+from lmc_interp.engine.planner import execute
+from lmc_interp.engine.variant import Variant
+from lmc_interp.localization.keys import Keys
 from lmc_interp.sites import Site
 
 # As a share of the second moment's mean diagonal.
@@ -24,7 +26,7 @@ RIDGE = 0.01
 
 
 def whitened(
-    model: Model, keys: Keys, preserve: QueriesLike | None, cache: Path | None = None
+    view: View, keys: Keys, preserve: QueriesLike | None, cache: Path | None = None
 ) -> Float[Tensor, "fact hidden"]:
     """C⁻¹h for each key h, in float64.
 
@@ -32,16 +34,15 @@ def whitened(
     default all atomic facts, give that key's expert or MLP at that key's layer: at its position
     in a graph's queries, and at every position in text.
     """
-    backend = backend_of(model)
     matrices, which = torch.column_stack([keys.layers, keys.experts]).unique(
         dim=0, return_inverse=True
     )
-    if preserve is None and backend.kg is None:
+    if preserve is None and not view.task.knows_answers:
         raise ValueError("This model has no graph, so give text to `preserve`.")
-    preserved = backend.graph.split("atomic") if preserve is None else backend.queries(preserve)
+    preserved = view.task.graph.split("atomic") if preserve is None else view.task.queries(preserve)
     result = keys.hidden.double().clone()
     with own_batches():
-        measure = partial(_second_moments, backend, keys, matrices)
+        measure = partial(_second_moments, view, keys, matrices)
         moments = measure(preserved) if cache is None else _cached(measure, preserved, cache)
     for number, moment in enumerate(moments):
         # An expert that no preserved query reaches has nothing to avoid.
@@ -63,26 +64,26 @@ def _cached(measure: Callable[[Queries], Tensor], corpus: Queries, folder: Path)
 
 
 def _second_moments(
-    backend: Backend, keys: Keys, matrices: Int[Tensor, "matrix 2"], preserved: Queries
+    view: View, keys: Keys, matrices: Int[Tensor, "matrix 2"], preserved: Queries
 ) -> Float[Tensor, "matrix hidden hidden"]:
-    width, pos = keys.hidden.shape[1], None if backend.kg is None else keys.pos
+    width, pos = keys.hidden.shape[1], keys.pos if view.task.knows_answers else None
+    uses = view.description.matrices[keys.component]
     places = {
-        layer: [
-            backend.places(Site(name, layer=layer, pos=pos))[0]
-            for name in KEY_COMPONENTS[keys.component]
-        ]
+        point: Place(Site(point.name, pos=pos), point)
         for layer in matrices[:, 0].unique().tolist()
+        for point in uses[layer].inputs
     }
     moments = torch.zeros(len(matrices), width, width, dtype=torch.float64)
-    record = [place for listed in places.values() for place in listed]
-    for piece in execute(backend, preserved, [Cell()], 1, record, needs_logits=False):
+    for piece in execute(
+        view, preserved, [Variant()], 1, list(places.values()), needs_logits=False
+    ):
+        inputs = {point: piece.recorded[p][0].flatten(end_dim=1) for point, p in places.items()}
         for moment, (layer, expert) in zip(moments, matrices.tolist(), strict=True):
-            hidden, *routing = (
-                piece.recorded[place][0].flatten(end_dim=1) for place in places[layer]
-            )
-            if routing:
-                ids, weights = routing
-                hidden = hidden[ids == expert] * weights[ids == expert][:, None]
+            shown = Shown.to(uses[layer], inputs)
+            hidden = shown.hidden[:, 0]
+            if keys.is_routed:
+                held = shown.ids == expert
+                hidden = shown.hidden[held] * shown.gates[held][:, None]
             hidden = hidden.to(keys.hidden.dtype)
             moment += (hidden.T @ hidden).cpu()
     return moments

@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from lmc_interp.backends.base import Backend
-from lmc_interp.data.queries import Queries, token_tensor
-from lmc_interp.engine.result import Result, known_answers
+from lmc_interp.data.queries import Queries, require_in_vocabulary, token_tensor
+from lmc_interp.descriptions.view import View
+from lmc_interp.engine.result import Result
 from lmc_interp.engine.run import run
 from lmc_interp.errors import require_one_each
 
@@ -32,9 +32,9 @@ class Metric:
     def __repr__(self) -> str:
         return f"Metric({self.name!r})"
 
-    def tokens(self, backend: Backend, queries: Queries) -> list[Tokens]:
+    def tokens(self, view: View, queries: Queries) -> list[Tokens]:
         """The answers as token ids, one per query."""
-        return [answer_tokens(backend, queries, answers) for answers in self.answers]
+        return [answer_tokens(view, queries, answers) for answers in self.answers]
 
 
 def correct() -> Metric:
@@ -85,27 +85,26 @@ def _logit_diff(result: Result, of: Tokens, minus: Tokens) -> Float[Tensor, " qu
     return _logit(result, of) - _logit(result, minus)
 
 
-def answer_tokens(backend: Backend, queries: Queries, answers: Answers) -> Tokens:
+def answer_tokens(view: View, queries: Queries, answers: Answers) -> Tokens:
     """The token id that `answers` stands for in each query, on the model's device."""
-    if isinstance(answers, Queries) and backend.kg is None:
-        answers = run(backend.model, answers)
+    if isinstance(answers, Queries) and not view.task.knows_answers:
+        answers = run(view, answers)
     if answers is None:
-        tokens = known_answers(queries)
+        tokens = view.task.true_answers(queries)
     elif isinstance(answers, Queries):
-        tokens = known_answers(backend.queries(answers))
+        tokens = view.task.true_answers(view.task.queries(answers))
     elif isinstance(answers, Result):
-        backend.queries(answers.queries)
+        view.task.queries(answers.queries)
         tokens = answers.predictions
     elif isinstance(answers, Tensor | int):
         tokens = torch.as_tensor(answers)
     else:
         names = [answers] * len(queries) if isinstance(answers, str) else list(answers)
         require_one_each(len(names), "answers", len(queries))
-        tokens = backend.tokens(names, queries)
+        tokens = view.task.tokens(names, queries)
     if tokens.ndim > 1:
         raise ValueError(f"Answers are one token per query, not shape {list(tokens.shape)}.")
     tokens = tokens.expand(len(queries)) if tokens.ndim == 0 else tokens
     require_one_each(len(tokens), "answers", len(queries))
-    for token in token_tensor(tokens, None)[0, (tokens < 0) | (tokens >= backend.d_vocab)][:1]:
-        raise ValueError(f"Token {int(token)} is outside this model's 0..{backend.d_vocab - 1}.")
-    return tokens.to(backend.device, torch.long)
+    require_in_vocabulary(token_tensor(tokens, None), view.description.d_vocab)
+    return tokens.to(view.device, torch.long)

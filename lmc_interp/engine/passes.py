@@ -1,51 +1,58 @@
-"""What a forward pass is asked for, and the plain way to run one."""
+"""What a forward pass is asked for, and which shortcuts it may take."""
 
 from dataclasses import dataclass
 
 from jaxtyping import Float
-from torch import Tensor, arange
+from torch import Tensor
 
-from lmc_interp.backends.base import Backend
-from lmc_interp.backends.place import Place
-from lmc_interp.backends.rows import Rows
-from lmc_interp.engine.hooks import Recorded, acting, recording, targets_of
-from lmc_interp.engine.intervention import Cell
+from lmc_interp.descriptions.twin import Twin
+from lmc_interp.descriptions.view import View
+from lmc_interp.engine.hooks import Recorded
+from lmc_interp.engine.place import Place
+from lmc_interp.engine.rows import Rows
+from lmc_interp.engine.variant import Variant
 
-AnswerLogits = Float[Tensor, "cell row d_vocab"]
+AnswerLogits = Float[Tensor, "variant row d_vocab"]
+Outcome = tuple[AnswerLogits | None, Recorded]
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """With none of these, a pass is one ordinary call of the model.
+
+    Attributes:
+        stops_early: A pass that needs no logits ends at the last place that it records.
+        unembeds_answers: Only the answer positions reach the unembedding.
+        resumes: A variant starts at the first layer and position that it can change.
+        shares_tokens: The model runs stage by stage, on a tree of the distinct tokens.
+    """
+
+    stops_early: bool = False
+    unembeds_answers: bool = False
+    resumes: bool = False
+    shares_tokens: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Pass:
-    """Every cell on every row.
+    """Every variant on every row.
 
     Attributes:
+        twin: What runs. It has the variants' lesions, which are the same for all.
         record: The places to record.
         donated: What the actions' donors gave, as [row, column, ...].
-        needs_logits: If not, the pass may end after the last recorded place.
+        needs_logits: If not, only the recordings are wanted.
     """
 
-    backend: Backend
+    view: View
+    twin: Twin
     rows: Rows
-    cells: list[Cell]
+    variants: list[Variant]
     record: list[Place]
     donated: Recorded
     needs_logits: bool = True
 
-
-def run_padded(job: Pass) -> tuple[AnswerLogits | None, Recorded]:
-    """An ordinary call of the model, with no shortcut for anybody's hook to notice."""
-    rows, n_cells = job.rows, len(job.cells)
-    tokens = rows.queries.tokens.repeat(n_cells, 1)
-    starts = arange(len(tokens), device=tokens.device).view(n_cells, -1, 1) * rows.width
-    slots = starts + job.backend.columns(rows)
-    work = [
-        (action, targets_of(rows, action.place.positions(rows), cell_slots))
-        for cell, cell_slots in zip(job.cells, slots, strict=True)
-        for action in cell.all_actions
-    ]
-    recorded: Recorded = {}
-    hooks = acting(work, job.donated) + [recording(p, rows, slots, recorded) for p in job.record]
-    last_stage = None if job.needs_logits else max(place.stage for place in job.record)
-    reached = [h for h in hooks if last_stage is None or job.backend.stage_of(h[0]) <= last_stage]
-    logits = job.backend.forward(rows.queries.like(tokens), reached, last_stage)
-    return None if logits is None else logits.unflatten(0, (n_cells, -1)), recorded
+    @property
+    def common(self) -> Variant:
+        """What acts in all the variants. The run under it alone is the baseline."""
+        return self.variants[0].common or Variant()

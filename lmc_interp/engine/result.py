@@ -10,12 +10,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from lmc_interp.backends.place import Place
 from lmc_interp.counting import Rate
 from lmc_interp.data.queries import Queries
-from lmc_interp.data.search import matching
+from lmc_interp.engine.place import Place
 from lmc_interp.errors import unknown
 from lmc_interp.sites import PerQuery, Site, as_site
+from lmc_interp.tasks.task import Task
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +26,7 @@ class Result:
     is one hook point, and any axis that the site gives as a single number or per query.
     """
 
+    task: Task
     queries: Queries
     answer_logits: Float[Tensor, "query d_vocab"]
     recorded: Mapping[Site, Tensor] = field(default_factory=dict)
@@ -41,13 +42,7 @@ class Result:
     @cached_property
     def predictions(self) -> Int[Tensor, " query"]:
         """The top token, among entities for compositions and among all for atomic ones."""
-        logits, kg = self.answer_logits, self.queries.kg
-        if kg is None:
-            return logits.max(dim=1).indices
-        best, entity = logits[:, : kg.vocab.n_entities].max(dim=1)
-        rival, other = logits[:, kg.vocab.n_entities :].max(dim=1)
-        is_atomic = self.queries.lengths.to(logits.device) <= 2
-        return torch.where(is_atomic & (rival > best), other + kg.vocab.n_entities, entity)
+        return self.task.predictions(self.queries, self.answer_logits)
 
     @property
     def names(self) -> list[str]:
@@ -57,34 +52,16 @@ class Result:
     @property
     def correct(self) -> Bool[Tensor, " query"]:
         """Whether each prediction is the graph's answer, or one of its several."""
-        return self.predictions == self.likeliest(known_answers(self.queries))
+        return self.predictions == self.likeliest(self.task.true_answers(self.queries))
 
-    def likeliest(self, answers: Int[Tensor, " query"]) -> Int[Tensor, " query"]:
-        """The graph's answers, with the model's favourite where a fact has several tails."""
-        kg, logits = self.queries.kg, self.answer_logits
-        answers = answers.to(logits.device)
-        if kg is None or not kg.has_several_tails:
-            return answers
-        first = self.queries.like(self.queries.tokens.cpu()).facts_used[:, -1]
-        query, rows = matching(first, kg.first_rows)
-        query, tails = query.to(answers), kg.triples[rows, 2].to(answers)
-        right = torch.full_like(logits, -torch.inf).index_put_((query, tails), logits[query, tails])
-        return right.max(dim=1).indices
+    def likeliest(self, true_answers: Int[Tensor, " query"]) -> Int[Tensor, " query"]:
+        """The true answers, with the model's favourite where a query has several."""
+        return self.task.likeliest(self.queries, self.answer_logits, true_answers)
 
     @property
     def accuracy(self) -> Rate:
         """How many predictions are the graph's answer."""
         return Rate.of(self.correct.cpu().numpy())
-
-
-def known_answers(queries: Queries) -> Int[Tensor, " query"]:
-    """The graph's answers. A query that has none is an error."""
-    answers = queries.like(queries.tokens.cpu()).answers
-    for row in (answers < 0).nonzero()[:1, 0].tolist():
-        raise ValueError(
-            f"No graph gives an answer to {queries[row].text[0]!r}, so name the token to score."
-        )
-    return answers
 
 
 def layers_per_query(places: Sequence[Place]) -> int:
@@ -104,7 +81,7 @@ def kept_axes(places: Sequence[Place]) -> list[bool]:
 
 
 def assemble(places: Sequence[Place], recorded: Mapping[Place, Tensor]) -> Tensor:
-    """One site's recording, [cell, query, ...], from the recordings of its places."""
+    """One site's recording, [variant, query, ...], from the recordings of its places."""
     layers = torch.stack([recorded[place] for place in places], dim=2)
     if places[0].queries is not None:  # Each query is zero at all but its own layers.
         layers = layers.unflatten(2, (-1, layers_per_query(places))).sum(dim=2)

@@ -1,11 +1,10 @@
 """Making weight changes permanent, in a copy."""
 
 import torch
-from torch import Tensor
 
-from lmc_interp.backends.base import Model
-from lmc_interp.backends.choice import backend_of
-from lmc_interp.engine.intervention import Intervention, flatten, merged_edits
+from lmc_interp.descriptions.views import Model, view_of
+from lmc_interp.engine.intervention import Intervention, flatten
+from lmc_interp.engine.variant import joined_masks, masked_weights, merged_edits
 
 
 def bake(model: Model, *interventions: Intervention) -> Model:
@@ -13,12 +12,12 @@ def bake(model: Model, *interventions: Intervention) -> Model:
 
     As in `run`, lesions come first and edits are added on top.
     """
-    backend, listed = backend_of(model), flatten(interventions)
-    tails = merged_edits(backend, (intervention.retargeted for intervention in listed))
+    view, listed = view_of(model), flatten(interventions)
+    view.description.require("weights")
+    tails = merged_edits(view, (intervention.retargeted for intervention in listed))
     with torch.inference_mode(False), torch.no_grad():
-        changed: dict[str, Tensor] = {}
+        masks = joined_masks(intervention.masks(view) for intervention in listed)
+        changed = masked_weights(view, masks)
         for intervention in listed:
-            changed |= intervention.substitute(backend, changed)
-        for intervention in listed:
-            changed |= intervention.bake(backend, {**backend.weights, **changed})
-        return backend.rebuilt(changed, tuple((*query, tail) for query, tail in tails.items()))
+            changed |= intervention.bake(view, changed)
+        return view.with_weights(changed, tuple((*query, tail) for query, tail in tails.items()))

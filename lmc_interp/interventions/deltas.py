@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from lmc_interp.architectures.config import Config
-from lmc_interp.architectures.weights import Weights, stored_name
-from lmc_interp.backends.base import Backend
-from lmc_interp.backends.place import Activations
-from lmc_interp.backends.resolve import layers_of
-from lmc_interp.backends.rows import Rows
 from lmc_interp.data.graph import KnowledgeGraph
-from lmc_interp.engine.intervention import Action, Firing, Intervention, Targets
+from lmc_interp.descriptions.description import Component, Description, Matrix, Point
+from lmc_interp.descriptions.matrices import Shown, by_expert
+from lmc_interp.descriptions.view import View
+from lmc_interp.engine.action import Action, Firing, Targets
+from lmc_interp.engine.intervention import Intervention, Weights
+from lmc_interp.engine.place import Activations, Place
+from lmc_interp.engine.resolve import layers_of
+from lmc_interp.engine.rows import Rows
 from lmc_interp.sites import Index, Site
 
 
@@ -25,22 +26,25 @@ from lmc_interp.sites import Index, Site
 class Origin:
     """Tells a model from others, but not from its edited, lesioned or converted copies."""
 
-    config: Config
+    identity: Hashable
     kg: KnowledgeGraph | None
     embedding_sample: Float[Tensor, "n d_model"]
 
     @classmethod
-    def of(cls, backend: Backend) -> Origin:
+    def of(cls, view: View) -> Origin:
         """The origin of whatever is made for this model."""
-        sample = backend.unembedding[:8].to("cpu", torch.float32, copy=True)
-        return cls(backend.config, backend.kg, sample)
+        name = view.description.unembedding or view.description.embedding
+        table = next(view.root.parameters()).detach() if name is None else view.weight(name)
+        sample = table[:8].to("cpu", torch.float32, copy=True)
+        return cls(view.description.identity, view.task.vocabulary.kg, sample)
 
-    def check(self, backend: Backend) -> None:
+    def check(self, view: View) -> None:
         """Refuse any other model. The same loop with more or fewer steps is not another."""
-        mine, theirs = self.embedding_sample, Origin.of(backend).embedding_sample
-        if self.kg != backend.kg:
+        other = Origin.of(view)
+        mine, theirs = self.embedding_sample, other.embedding_sample
+        if self.kg != other.kg:
             cause = "its graph differs"
-        elif replace(self.config, n_steps=backend.config.n_steps) != backend.config:
+        elif self.identity != other.identity or mine.shape != theirs.shape:
             cause = "its config differs"
         elif (mine - theirs).norm() > 0.01 * mine.norm():  # Rounding to bfloat16 stays below this.
             cause = "its weights differ"
@@ -53,7 +57,7 @@ class Origin:
 class Terms:
     """Rank-one terms, each adding key ⊗ value to the matrix that its layer (and expert) uses."""
 
-    component: Literal["mlp", "memory"]
+    component: Component
     layers: Int[Tensor, " term"]
     experts: Int[Tensor, " term"]
     keys: Float[Tensor, "term hidden"]
@@ -70,24 +74,28 @@ class Terms:
         """The terms, each times its factor."""
         return replace(self, values=self.values * torch.as_tensor(factors).reshape(-1, 1))
 
-    def by_matrix(self, config: Config) -> dict[str, Tensor]:
-        """For each weight that is changed, a mask of the terms that change it."""
-        masks: dict[str, Tensor] = {}
+    def uses(self, description: Description) -> dict[int, Bool[Tensor, " term"]]:
+        """Each layer that uses a changed matrix, with a mask of the terms that change it."""
+        description.require(self.component)
+        matrices = description.matrices.get(self.component, {})
+        by_weight: dict[str, Tensor] = {}
         for layer in self.layers.unique().tolist():
-            name = self.matrix_at(layer, config)
-            masks[name] = masks.get(name, False) | (self.layers == layer)
-        return masks
-
-    def matrix_at(self, layer: int, config: Config) -> str:
-        """The name of the weight that a layer uses."""
-        return stored_name(f"blocks.{layer}.{self.component}.values.weight", config)
+            if layer not in matrices:
+                raise ValueError(
+                    f"This edit was made at layer {layer}, where this model has no {self.component}."
+                )
+            name = matrices[layer].weight.name
+            by_weight[name] = by_weight.get(name, False) | (self.layers == layer)
+        return {
+            n: by_weight[m.weight.name] for n, m in matrices.items() if m.weight.name in by_weight
+        }
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WeightDelta(Intervention):
     """A change of weights that acts wherever they are used, unless it is restricted.
 
-    It is added to the projection's output, so each query of a batch can have its own.
+    It is added to the matrix's product, so each query of a batch can have its own.
 
     Attributes:
         scale: Multiplies the whole change.
@@ -105,30 +113,28 @@ class WeightDelta(Intervention):
 
     settings = ("scale", "step", "layer", "pos")
 
-    def every(self, axis: str) -> Sequence[Any] | None:
-        config = self.origin.config
-        layers = list(self._uses(config))
-        steps = sorted({config.step_of(layer) for layer in layers})
+    def every(self, description: Description, axis: str) -> Sequence[Any] | None:
+        layers = list(self.terms.uses(description))
+        steps = sorted({description.step_of(layer) for layer in layers})
         return {"layer": layers, "step": steps}.get(axis)
 
-    def actions(self, backend: Backend) -> list[Action]:
-        terms = self.terms.scaled(self.scale)
-        self.origin.check(backend)
-        uses = self._uses(backend.config)
+    def actions(self, view: View) -> list[Action]:
+        self.origin.check(view)
+        terms, uses = self.terms.scaled(self.scale), self.terms.uses(view.description)
+        matrices = view.description.matrices[terms.component]
         site = Site(terms.component, step=self.step, layer=self.layer, pos=self.pos)
         actions: list[Action] = []
-        for layer, place in zip(layers_of(backend, site), backend.places(site), strict=True):
+        for layer, queries in layers_of(view.description, site, list(matrices)).items():
             if layer not in uses:
                 continue
-            place = replace(place, module=f"blocks.{layer}.{terms.component}.values")
+            matrix = matrices[layer]
             if self.term_of_query is None:
-                actions.append(AddTerms(place, terms[uses[layer]]))
+                place = Place(site, matrix.output, queries)
+                actions.append(AddTerms(place, matrix, terms[uses[layer]]))
             else:
-                queries = uses[layer][self.term_of_query]
-                queries = queries if place.queries is None else queries & place.queries
-                actions.append(
-                    AddOwnTerm(replace(place, queries=queries), terms, self.term_of_query)
-                )
+                own = uses[layer][self.term_of_query]
+                place = Place(site, matrix.output, own if queries is None else own & queries)
+                actions.append(AddOwnTerm(place, matrix, terms, self.term_of_query))
         if not actions:
             raise ValueError(
                 f"This edit cannot act at {site}: the weights that it changes are used only at "
@@ -136,54 +142,49 @@ class WeightDelta(Intervention):
             )
         return actions
 
-    def bake(self, backend: Backend, weights: Weights) -> Weights:
-        self.origin.check(backend)
+    def bake(self, view: View, weights: Weights) -> Weights:
+        self.origin.check(view)
         if any(index is not None for index in (self.step, self.layer, self.pos)):
             raise ValueError("Weights act at every step and position; this edit is restricted.")
         changed = {}
-        for name, mask in self.terms.by_matrix(backend.config).items():
-            terms, weight = self.terms[mask].scaled(self.scale), weights[name].clone()
-            matrices = weight if terms.component == "memory" else weight[None]
+        for layer, mask in self.terms.uses(view.description).items():
+            matrix = view.description.matrices[self.terms.component][layer]
+            if (name := matrix.weight.name) in changed:  # A loop uses it again.
+                continue
+            changed[name] = weight = weights.get(name, view.weight(name)).clone()
+            terms = self.terms[mask].scaled(self.scale)
             for expert in terms.experts.unique().tolist():
                 own = terms[terms.experts == expert]
-                matrices[expert] += (own.keys.T @ own.values).to(weight)
-            changed[name] = weight
+                by_expert(matrix, weight)[expert] += (own.keys.T @ own.values).to(weight)
         return changed
-
-    def _uses(self, config: Config) -> dict[int, Tensor]:
-        """Each layer that uses a changed weight, with a mask of the terms that change it."""
-        masks = self.terms.by_matrix(config)
-        layers = (
-            config.memory_layers if self.terms.component == "memory" else range(config.n_layers)
-        )
-        names = {layer: self.terms.matrix_at(layer, config) for layer in layers}
-        return {layer: masks[name] for layer, name in names.items() if name in masks}
 
 
 @dataclass(frozen=True, eq=False)
 class AddTerms(Action):
-    """What the sum of the terms adds to a projection's output."""
+    """What the sum of the terms adds to a matrix's product."""
 
+    matrix: Matrix
     terms: Terms
 
     def change(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
-        hidden, *routing = (targets.gather(given) for given in firing.inputs)
-        keys, values, experts = self.tensors(old, targets)
-        hidden = hidden.to(old) if routing else hidden.to(old)[:, None]
-        match = hidden @ keys.mT
-        if routing:
-            ids, weights = routing
-            match = match * weights[..., None] * (ids[..., None] == experts[..., None, :])
-        return old + (match.sum(dim=1, keepdim=True).to(old) @ values)[:, 0]
+        inputs = {point: targets.gather(firing.inputs[point]) for point in self.reads}
+        return old + Shown.to(self.matrix, inputs).times(*self.tensors(old, targets))
+
+    @property
+    def reads(self) -> tuple[Point, ...]:
+        return self.matrix.inputs
 
     @property
     def needs_positions(self) -> bool:
         return self.place.site.pos is not None
 
     def tensors(self, like: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
-        """Keys, values and experts, as [term, ...] or [token, term, ...]."""
+        """Experts, keys and values, as [term, ...] or [token, term, ...]."""
         terms = self.terms
-        return terms.keys.to(like), terms.values.to(like), terms.experts.to(like.device)
+        return terms.experts.to(like.device), terms.keys.to(like), terms.values.to(like)
+
+    def alike(self, rows: Rows) -> Int[Tensor, " row"] | None:
+        return None
 
     def only_through(self, rows: Rows) -> Int[Tensor, "row n"]:
         return self.terms.experts.unique().to(rows.index).expand(len(rows), -1)
@@ -196,14 +197,14 @@ class AddOwnTerm(AddTerms):
     term_of_query: Int[Tensor, " query"]
 
     def tensors(self, like: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
-        own = self.variants(targets.rows)[targets.row]
-        keys, values, experts = (
+        own = self.alike(targets.rows)[targets.row]
+        experts, keys, values = (
             t.index_select(0, own)[:, None] for t in super().tensors(like, targets)
         )
-        return keys, values, experts
+        return experts, keys, values
 
-    def variants(self, rows: Rows) -> Int[Tensor, " row"]:
+    def alike(self, rows: Rows) -> Int[Tensor, " row"]:
         return self.term_of_query.to(rows.index)[rows.index]
 
     def only_through(self, rows: Rows) -> Int[Tensor, "row 1"]:
-        return self.terms.experts.to(rows.index)[self.variants(rows), None]
+        return self.terms.experts.to(rows.index)[self.alike(rows), None]

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lmc_interp.architectures.hook_names import position_axis
-from lmc_interp.backends.base import Backend
-from lmc_interp.backends.place import Activations
-from lmc_interp.engine.intervention import Action, Firing, Intervention, Targets
+from lmc_interp.descriptions.view import View
+from lmc_interp.engine.action import Action, Firing, Targets
+from lmc_interp.engine.intervention import Intervention
+from lmc_interp.engine.place import Activations
+from lmc_interp.engine.resolve import places_of
 from lmc_interp.sites import Site, as_site
 
 Function = Callable[[Tensor], Tensor | None]
@@ -37,8 +38,8 @@ class FunctionAt(Intervention):
 
     settings = ("function",)
 
-    def actions(self, backend: Backend) -> list[Action]:
-        return [Call(place, self.function) for place in backend.places(self.site)]
+    def actions(self, view: View) -> list[Action]:
+        return [Call(place, self.function) for place in places_of(view.description, self.site)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +57,8 @@ class Call(Action):
         if not isinstance(new, Tensor) or new.shape != given.shape:
             got = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
             raise ValueError(
-                f"The function at {self.place.module} must return a tensor of shape "
+                f"The function at {self.place.point.name} must return a tensor of shape "
                 f"{list(given.shape)}, or None, not {got}."
             )
-        by_token = targets.gather(new.movedim(position_axis(self.place.module), 1))
+        by_token = targets.gather(new.movedim(self.place.point.position_axis, 1))
         return self.place.take(by_token, targets.query)

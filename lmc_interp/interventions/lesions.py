@@ -7,19 +7,12 @@ from typing import Literal
 
 import torch
 
-from lmc_interp.architectures.weights import Weights
-from lmc_interp.backends.base import Backend
-from lmc_interp.engine.intervention import Intervention
+from lmc_interp.descriptions.description import Description, Weight
+from lmc_interp.descriptions.view import View
+from lmc_interp.engine.intervention import Intervention, Masks, Weights
 from lmc_interp.errors import require_count, unknown
 
-# What the names of each group's parameters contain. Layer norms belong to no group.
-GROUPS = {
-    "experts": (".memory.keys.", ".memory.values."),
-    "router": (".memory.router.",),
-    "mlp": (".mlp.",),
-    "attention": (".attn.",),
-    "backbone": (".attn.", ".mlp."),
-}
+GROUPS = ("experts", "router", "mlp", "attention", "backbone")
 
 
 def lesion(
@@ -71,33 +64,38 @@ class Lesion(Intervention):
         if self.count is not None:
             require_count("count", self.count, least=0)
 
-    def substitute(self, backend: Backend, weights: Weights) -> Weights:
-        members = {
-            name: weights.get(name, parameter)
-            for name, parameter in backend.weights.items()
-            if any(part in name for part in GROUPS[self.group])
-            and (self.biases or not name.endswith("bias"))
-        }
+    def masks(self, view: View) -> Masks:
+        description = view.description
+        description.require("weights")
+        members = description.groups.get(self.group, ())
+        members = tuple(w for w in members if self.biases or not w.name.endswith("bias"))
         if not members:
-            names = " ".join(backend.weights)
-            groups = [group for group, parts in GROUPS.items() if any(p in names for p in parts)]
-            raise ValueError(
-                f"This model has no {self.group}. It has: {', '.join(groups) or 'none'}."
-            )
+            groups = ", ".join(group for group in GROUPS if description.groups.get(group))
+            raise ValueError(f"This model has no {self.group}. It has: {groups or 'none'}.")
+        shapes = {member: view.weight(member.name).shape for member in members}
         if self.unit == "expert":
-            lost = self._lost(backend.config.n_experts)
-            masks = [lost.view(-1, *[1] * (weight.ndim - 1)) for weight in members.values()]
-        else:
-            sizes = [weight.numel() for weight in members.values()]
-            pieces = zip(self._lost(sum(sizes)).split(sizes), members.values(), strict=True)
-            masks = [piece.view(weight.shape) for piece, weight in pieces]
+            return self._of_experts(description, shapes)
+        sizes = [shape.numel() for shape in shapes.values()]
+        pieces = zip(shapes.items(), self._lost(sum(sizes)).split(sizes), strict=True)
+        # Drawn as [d_in, d_out], so that a seed means the same however a matrix is kept.
         return {
-            name: weight.masked_fill(mask.to(weight.device), 0)
-            for (name, weight), mask in zip(members.items(), masks, strict=True)
+            member.name: piece.view(shape[::-1]).T if member.is_transposed else piece.view(shape)
+            for (member, shape), piece in pieces
         }
 
-    def bake(self, backend: Backend, weights: Weights) -> Weights:
-        return {}  # `substitute` has done it.
+    def bake(self, view: View, weights: Weights) -> Weights:
+        return {}  # Its masks have done it.
+
+    def _of_experts(self, description: Description, shapes: dict[Weight, torch.Size]) -> Masks:
+        """An expert is its part of each weight that has one for every expert."""
+        count = description.n_experts
+        stacks = {
+            w: s for w, s in shapes.items() if len(s) > 1 and s[0] == count and not w.is_transposed
+        }
+        if not stacks:
+            raise ValueError(f"No weight of this memory has a part for each of {count} experts.")
+        lost = self._lost(count)
+        return {w.name: lost.view(-1, *[1] * (len(shape) - 1)) for w, shape in stacks.items()}
 
     def _lost(self, n_units: int) -> torch.Tensor:
         """Which units are zeroed. Drawn on the CPU, so a seed means the same on every device."""

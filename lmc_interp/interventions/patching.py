@@ -13,14 +13,17 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens import ActivationCache
 
-from lmc_interp.backends.base import Backend, Model
-from lmc_interp.backends.choice import backend_of
-from lmc_interp.backends.place import Activations, Place, lookup
-from lmc_interp.backends.rows import Rows
 from lmc_interp.data.queries import Pairs, Queries, QueriesLike
-from lmc_interp.engine.intervention import Action, Firing, Intervention, Targets
+from lmc_interp.descriptions.view import View
+from lmc_interp.descriptions.views import Model, view_of
+from lmc_interp.engine.action import Action, Firing, Targets
+from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.metrics import answer_tokens
+from lmc_interp.engine.place import Activations, Place, lookup
+from lmc_interp.engine.resolve import places_of
+from lmc_interp.engine.rows import Rows
 from lmc_interp.errors import require_one_each
+from lmc_interp.interventions.directions import output_directions
 from lmc_interp.interventions.sources import Mean, Noise, Table, from_cache, from_mean, from_tensor
 from lmc_interp.sites import Site, as_site
 
@@ -56,10 +59,12 @@ def answer_directions(model: Model, pairs: Pairs) -> Float[Tensor, "pair 2 d_mod
 
     Without a graph, the answers are the model's own.
     """
-    backend = backend_of(model)
-    sides = [backend.queries(side) for side in (pairs.recipient, pairs.donor)]
-    answers = [answer_tokens(backend, side, side) for side in sides]
-    return backend.unembedding[torch.stack(answers, dim=1)]
+    view = view_of(model)
+    sides = [view.task.queries(side) for side in (pairs.recipient, pairs.donor)]
+    answers = [answer_tokens(view, side, side) for side in sides]
+    return torch.stack(
+        [output_directions(view, *each) for each in zip(sides, answers, strict=True)], dim=1
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,33 +83,33 @@ class Patch(Intervention):
             source = f"<{type(source).__name__}>"
         return f"patch({self.site}, {source}{'' if self.basis is None else ', hold=...'})"
 
-    def actions(self, backend: Backend) -> list[Action]:
-        places, source, basis = backend.places(self.site), self.source, self.basis
+    def actions(self, view: View) -> list[Action]:
+        places, source, basis = places_of(view.description, self.site), self.source, self.basis
         if basis is not None and places[0].axes != {"d_model": basis.shape[-1]}:
             raise ValueError(
                 f"`hold` needs a site whose vectors lie in the residual stream, with the "
                 f"directions' {basis.shape[-1]} dimensions; {self.site} has {places[0].axes}."
             )
-        if isinstance(source, Noise | Mean) and places[0].module.endswith("expert_ids"):
+        if isinstance(source, Noise | Mean) and places[0].point.name.endswith("expert_ids"):
             raise ValueError("Expert ids take neither noise nor a mean; patch 'router' instead.")
         if isinstance(source, Noise):
             return [AddNoise(place, basis, source) for place in places]
         if isinstance(source, Mean):
-            tables = [from_mean(backend, source, place) for place in places]
+            tables = [from_mean(view, source, place) for place in places]
         elif isinstance(source, ActivationCache | Mapping):
-            tables = [from_cache(backend, source, place) for place in places]
+            tables = [from_cache(view, source, place) for place in places]
         elif isinstance(source, int | float | np.number) or (
             isinstance(source, Tensor) and _is_values(source, places)
         ):
             values = (
                 source if isinstance(source, Tensor) else torch.tensor(source, dtype=torch.float64)
             )
-            _check_expert_ids(values, places[0], backend.config.n_experts)
+            _check_expert_ids(values, places[0], view.description.n_experts)
             tables = from_tensor(values, places)
         else:
-            # One object for all cells of a sweep, so that the donors run once per pass.
-            _, donors = backend.memo.get(id(source)) or (source, backend.queries(source))
-            backend.memo[id(source)] = source, donors
+            # One object for all variants of a sweep, so that the donors run once per pass.
+            _, donors = view.memo.get(id(source)) or (source, view.task.queries(source))
+            view.memo[id(source)] = source, donors
             return [Donate(place, basis, donors) for place in places]
         return [Fill(place, basis, table) for place, table in zip(places, tables, strict=True)]
 
@@ -130,9 +135,9 @@ class Replace(Action):
         if self.basis is not None and len(self.basis) > 1:
             require_one_each(len(self.basis), "sets of directions to hold", len(queries))
 
-    def variants(self, rows: Rows) -> Int[Tensor, " row"] | None:
+    def alike(self, rows: Rows) -> Int[Tensor, " row"] | None:
         per_query = self.basis is not None and len(self.basis) > 1
-        return rows.index if per_query else super().variants(rows)
+        return rows.index if per_query else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,7 +160,7 @@ class Donate(Replace):
         self.place.check(self.source, int(self.source.lengths.min()))
         _check_lengths(self.place, self.source, queries)
 
-    def variants(self, rows: Rows) -> Int[Tensor, " row"]:
+    def alike(self, rows: Rows) -> Int[Tensor, " row"]:
         return rows.index
 
     def idle(self, rows: Rows) -> Bool[Tensor, "row column"] | None:
@@ -173,7 +178,7 @@ class Fill(Replace):
     def new_values(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
         values = self.table.values.to(old.device)
         chosen = values[targets.query % len(values), targets.column % values.shape[1]]
-        if self.place.module.endswith("router_logits"):  # A softmax over infinities is NaN.
+        if self.place.point.name.endswith("router_logits"):  # A softmax over infinities is NaN.
             return chosen.to(old).nan_to_num(nan=torch.nan)
         return chosen
 
@@ -196,8 +201,8 @@ class Fill(Replace):
     def needs_positions(self) -> bool:
         return self.place.site.pos is not None or self.table.values.shape[1] > 1
 
-    def variants(self, rows: Rows) -> Int[Tensor, " row"] | None:
-        return rows.index if self.table.is_per_query else super().variants(rows)
+    def alike(self, rows: Rows) -> Int[Tensor, " row"] | None:
+        return rows.index if self.table.is_per_query else super().alike(rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,14 +214,14 @@ class AddNoise(Replace):
     def new_values(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
         rows = targets.rows
         queries, lengths = rows.by_position.tolist(), rows.lengths.tolist()
-        positions = self.place.positions(rows)[targets.row, targets.column].tolist()
+        positions = targets.position(self.place).tolist()
         drawn, generator = torch.empty(old.shape), torch.Generator()
         for values, row, position in zip(drawn, targets.row.tolist(), positions, strict=True):
-            key = (self.noise.seed, self.place.module, position, queries[row][: lengths[row]])
+            key = (self.noise.seed, self.place.point.name, position, queries[row][: lengths[row]])
             values.normal_(generator=generator.manual_seed(zlib.crc32(repr(key).encode())))
         return old + self.noise.std * drawn.to(old)
 
-    def variants(self, rows: Rows) -> Int[Tensor, " row"]:
+    def alike(self, rows: Rows) -> Int[Tensor, " row"]:
         return rows.index
 
 
@@ -230,12 +235,16 @@ def _common_prefix(rows: Rows, donors: Rows) -> Int[Tensor, " row"]:
 
 def _is_values(source: Tensor, places: list[Place]) -> bool:
     """An integer tensor is donors' tokens, except where the activations are integers too."""
-    return source.is_floating_point() or source.ndim == 0 or places[0].module.endswith("expert_ids")
+    return (
+        source.is_floating_point()
+        or source.ndim == 0
+        or places[0].point.name.endswith("expert_ids")
+    )
 
 
 def _check_expert_ids(values: Tensor, place: Place, n_experts: int) -> None:
     if (
-        place.module.endswith("expert_ids")
+        place.point.name.endswith("expert_ids")
         and not torch.isin(values, torch.arange(n_experts).to(values)).all()
     ):
         raise ValueError(f"Expert ids must be whole numbers from 0 to {n_experts - 1}.")

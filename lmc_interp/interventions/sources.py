@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 from transformer_lens import ActivationCache
 
-from lmc_interp.architectures.hook_names import position_axis
-from lmc_interp.backends.base import Backend
-from lmc_interp.backends.place import Place, index_tensor
-from lmc_interp.backends.rows import Rows
 from lmc_interp.data.queries import Queries, QueriesLike
-from lmc_interp.engine.hooks import padded_slots, read
-from lmc_interp.engine.intervention import Cell
+from lmc_interp.descriptions.view import View
+from lmc_interp.engine.hooks import padded_offsets, read
+from lmc_interp.engine.place import Place, index_tensor
 from lmc_interp.engine.planner import execute
 from lmc_interp.engine.result import kept_axes, layers_per_query
+from lmc_interp.engine.rows import Rows
+from lmc_interp.engine.variant import Variant
 from lmc_interp.sites import Site
 
 
@@ -91,49 +90,47 @@ def from_tensor(tensor: Tensor, places: list[Place]) -> list[Table]:
     return [Table(values, is_per_query=len(values) > 1) for values in layers]
 
 
-def from_cache(
-    backend: Backend, cache: ActivationCache | Mapping[str, Tensor], place: Place
-) -> Table:
+def from_cache(view: View, cache: ActivationCache | Mapping[str, Tensor], place: Place) -> Table:
     """The place's part of a cache from `run_with_cache`."""
-    if place.module not in cache.keys():  # noqa: SIM118 - ActivationCache has no __contains__.
-        raise ValueError(f"The cache has no {place.module}; it was left out of that run.")
-    activation, tokens = cache[place.module].to(backend.device), getattr(cache, "input_ids", None)
+    if place.point.name not in cache.keys():  # noqa: SIM118 - ActivationCache has no __contains__.
+        raise ValueError(f"The cache has no {place.point.name}; it was left out of that run.")
+    activation, tokens = cache[place.point.name].to(view.device), getattr(cache, "input_ids", None)
     if not getattr(cache, "has_batch_dim", True):
         activation = activation[None]
-    shape = activation.movedim(position_axis(place.module), 1).shape
+    shape = activation.movedim(place.point.position_axis, 1).shape
     is_known = tokens is not None
     tokens = (
         torch.zeros(shape[:2], dtype=torch.long) if tokens is None else torch.atleast_2d(tokens)
     )
-    owner_graph = getattr(getattr(cache, "model", None), "kg", backend.kg)
+    owner_graph = getattr(getattr(cache, "model", None), "kg", view.task.vocabulary.kg)
     features = tuple(size or shape[1] for size in place.axes.values())
-    if shape != (*tokens.shape, *features) or owner_graph != backend.kg:
+    if shape != (*tokens.shape, *features) or owner_graph != view.task.vocabulary.kg:
         raise ValueError(
-            f"The cached {place.module} is from another model or graph, or was cut by pos_slice."
+            f"The cached {place.point.name} is from another model or graph, or was cut by pos_slice."
         )
-    origin = backend.queries(tokens) if is_known else Queries(tokens)
+    origin = view.task.queries(tokens) if is_known else Queries(tokens)
     place.check(origin, int(origin.lengths.min()))
-    is_token = (backend.is_token(tokens) if is_known else origin.is_token).to(backend.device)
+    is_token = (view.task.is_token(tokens) if is_known else origin.is_token).to(view.device)
     if "key" in place.axes and not origin.is_token.equal(is_token.cpu()):
         raise ValueError("To patch attention from a cache, pad on the left and no further.")
-    rows = Rows.of(origin, torch.arange(len(origin), device=backend.device))
-    values = read(place, activation, rows, padded_slots(is_token, rows.width)[None])[0]
+    rows = Rows.of(origin, torch.arange(len(origin), device=view.device))
+    values = read(place, activation, rows, padded_offsets(is_token, rows.width)[None])[0]
     return Table(values, origin if is_known else None, is_per_query=True, width=rows.width)
 
 
-def from_mean(backend: Backend, source: Mean, place: Place) -> Table:
-    """The place's mean. The cells of a sweep that differ only in features share one run."""
-    if (place.indexed_axis and place.is_per_query) or place.selects_slots:
+def from_mean(view: View, source: Mean, place: Place) -> Table:
+    """The place's mean. The variants of a sweep that differ only in features share one run."""
+    if (place.indexed_axis and place.is_per_query) or place.expert_ids:
         raise ValueError(f"{place.site} selects other features in each query, so has no mean.")
-    queries = backend.queries(source.over)
+    queries = view.task.queries(source.over)
     if place.site.pos is None and not queries.is_token.all():
         raise ValueError("A mean over queries of different lengths needs a site with `pos`.")
-    key = (source, place.module, place.site.pos)
-    if key not in backend.memo:
-        whole = replace(place, site=Site(place.module, pos=place.site.pos), queries=None)
-        pieces = execute(backend, queries, [Cell()], 1, [whole], needs_logits=False)
+    key = (source, place.point.name, place.site.pos)
+    if key not in view.memo:
+        whole = replace(place, site=Site(place.point.name, pos=place.site.pos), queries=None)
+        pieces = execute(view, queries, [Variant()], 1, [whole], needs_logits=False)
         total = sum(piece.recorded[whole][0].sum(dim=0, dtype=torch.float64) for piece in pieces)
-        backend.memo[key] = total / len(queries)
-    columns = backend.memo[key]
+        view.memo[key] = total / len(queries)
+    columns = view.memo[key]
     first_query = columns.new_zeros(len(columns), dtype=torch.long)
     return Table(place.take(columns, first_query)[None], queries[0])

@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lmc_interp.backends.base import Backend, Model
-from lmc_interp.backends.choice import backend_of
-from lmc_interp.backends.resolve import steps_with
-from lmc_interp.backends.text import TextBackend
-from lmc_interp.data.queries import Pairs, Queries, QueriesLike
+from lmc_interp.data.queries import Pairs, QueriesLike
+from lmc_interp.descriptions.view import View
+from lmc_interp.descriptions.views import Model, view_of
 from lmc_interp.engine.intervention import Intervention
+from lmc_interp.engine.measuring import MetricLike
 from lmc_interp.engine.metrics import changes_from, correct, flips_to, probability
+from lmc_interp.engine.resolve import steps_with
 from lmc_interp.engine.run import record
-from lmc_interp.engine.sweep import MetricLike, score, sweep
-from lmc_interp.errors import require_one_each
+from lmc_interp.engine.sweep import score, sweep
 from lmc_interp.interventions.experts import suppress
 from lmc_interp.interventions.patching import Patch, ablate, answer_directions, patch
 from lmc_interp.interventions.sources import noise
@@ -55,35 +54,30 @@ def causal_trace(
         A grid (layer, pos, query). Its coordinates "clean" and "corrupted" hold each query's
         metric with no intervention and with the corruption alone.
     """
-    backend = backend_of(model)
-    checked = backend.queries(queries)
+    view = view_of(model)
+    checked = view.task.queries(queries)
     if corrupt is None:
-        std = NOISE_IN_EMBEDDING_STDS * float(backend.embedding.float().std())
+        std = NOISE_IN_EMBEDDING_STDS * _embedding_std(view)
         corrupt = patch(
-            Site("embed", pos=_subject_span(backend, checked, subject)), noise(std, seed)
+            Site("embed", pos=view.task.subject_positions(checked, subject)), noise(std, seed)
         )
-    metric = probability(None if checked.kg else checked) if metric is None else metric
+    metric = probability(None if view.task.knows_answers else checked) if metric is None else metric
     restore = patch(as_site(site), checked)
-    grid = sweep(model, checked, restore, corrupt, over={"layer": ALL, "pos": ALL}, metric=metric)
-    return with_steps(grid, model).assign_coords(
-        clean=("query", score(model, checked, metric=metric).numpy()),
-        corrupted=("query", score(model, checked, corrupt, metric=metric).numpy()),
+    grid = sweep(view, checked, restore, corrupt, over={"layer": ALL, "pos": ALL}, metric=metric)
+    return with_steps(grid, view).assign_coords(
+        clean=("query", score(view, checked, metric=metric).numpy()),
+        corrupted=("query", score(view, checked, corrupt, metric=metric).numpy()),
     )
 
 
-def _subject_span(backend: Backend, queries: Queries, subject: str | Sequence[str] | None) -> range:
-    if not isinstance(backend, TextBackend) or backend.tokenizer is None:
-        if subject is not None:
-            raise ValueError("`subject` is for text prompts. Use `corrupt` to choose positions.")
-        return range(1)
-    if subject is None:
-        raise ValueError("Name the prompt's `subject`, or give the intervention to `corrupt` it.")
-    subjects = [subject] * len(queries) if isinstance(subject, str) else list(subject)
-    require_one_each(len(subjects), "subjects", len(queries))
-    spans = {backend.span(*each) for each in zip(queries.text, subjects, strict=True)}
-    if len(spans) > 1:
-        raise ValueError("The subjects stand at different positions. Trace each prompt alone.")
-    return spans.pop()
+def _embedding_std(view: View) -> float:
+    """That of the embeddings as the site "embed" has them."""
+    name, scale = view.description.embedding, view.description.embedding_scale
+    if name is None or view.weight(name).is_meta:
+        raise ValueError(
+            "This model's embeddings cannot be read. Give the intervention to `corrupt` it."
+        )
+    return scale * float(view.weight(name).float().std())
 
 
 def expert_knockout(
@@ -98,19 +92,19 @@ def expert_knockout(
     Returns:
         A yes-or-no grid (condition, query), for `rates`.
     """
-    backend = backend_of(model)
-    checked, config = backend.queries(queries), backend.config
-    first = steps_with(backend, "memory")[0]
-    if config.n_experts < 2:
+    view = view_of(model)
+    checked, description = view.task.queries(queries), view.description
+    first = steps_with(view.description, "memory")[0]
+    if description.n_experts < 2:
         raise ValueError("The controls need another expert, and this memory has only one.")
-    [logits] = record(model, checked, Site("router", step=first, pos=-1))
+    [logits] = record(view, checked, Site("router", step=first, pos=-1))
     dominant, runner_up = logits.cpu().argsort(dim=1, descending=True, stable=True).T[:2]
     generator = torch.Generator().manual_seed(seed)
     shift, layer, head = (
         torch.randint(size, (len(checked),), generator=generator)
-        for size in (config.n_experts - 1, config.n_layers, config.n_heads)
+        for size in (description.n_experts - 1, description.n_layers, description.n_heads)
     )
-    wrong = (dominant + 1 + shift) % config.n_experts
+    wrong = (dominant + 1 + shift) % description.n_experts
     conditions = {
         "none": None,
         "first read": suppress(per_query(dominant), step=first, reroute=reroute),
@@ -119,7 +113,7 @@ def expert_knockout(
         "wrong expert": suppress(per_query(wrong), reroute=reroute),
         "random site": ablate(Site("head", layer=per_query(layer), head=per_query(head))),
     }
-    return sweep(model, checked, lambda condition: condition, over={"condition": conditions})
+    return sweep(view, checked, lambda condition: condition, over={"condition": conditions})
 
 
 def interchange(model: Model, pairs: Pairs, component: str = "resid") -> xr.DataArray:
@@ -131,12 +125,12 @@ def interchange(model: Model, pairs: Pairs, component: str = "resid") -> xr.Data
         A yes-or-no grid (metric, mode, step, query), for `rates`. The metrics are "flipped" to
         the donor's answer and "changed" at all. Pairs that the model gets wrong anyway are NaN.
     """
-    site = Site(component, pos=-1)
+    view, site = view_of(model), Site(component, pos=-1)
     modes = {
         "FULL": patch(site, pairs.donor),
-        "HOLDANS": patch(site, pairs.donor, hold=answer_directions(model, pairs)),
+        "HOLDANS": patch(site, pairs.donor, hold=answer_directions(view, pairs)),
     }
-    return _swap(model, pairs, "mode", modes, steps_with(backend_of(model), component))
+    return _swap(view, pairs, "mode", modes, steps_with(view.description, component))
 
 
 def bridge_substitution(model: Model, pairs: Pairs) -> xr.DataArray:
@@ -148,28 +142,28 @@ def bridge_substitution(model: Model, pairs: Pairs) -> xr.DataArray:
     Returns:
         A grid (metric, reading, step, query), as from `interchange`.
     """
-    backend = backend_of(model)
-    backend.graph.queries(pairs.recipient)
+    view = view_of(model)
+    view.task.graph.queries(pairs.recipient)
     readings = {"bridge token": patch(Site("resid", pos=1), pairs.donor)}
-    if not backend.config.n_experts:
-        return _swap(model, pairs, "reading", readings, ALL)
+    if not view.description.has_memory:
+        return _swap(view, pairs, "reading", readings, ALL)
     readings["memory input"] = patch(Site("memory_in", pos=-1), pairs.donor)
-    return _swap(model, pairs, "reading", readings, steps_with(backend, "memory"))
+    return _swap(view, pairs, "reading", readings, steps_with(view.description, "memory"))
 
 
 def _swap(
-    model: Model, pairs: Pairs, axis: str, swaps: Mapping[str, Patch], steps: Any
+    view: View, pairs: Pairs, axis: str, swaps: Mapping[str, Patch], steps: Any
 ) -> xr.DataArray:
     grid = sweep(
-        model,
+        view,
         pairs.recipient,
         lambda step, **chosen: chosen[axis].at(step=step),
         over={axis: swaps, "step": steps},
         metric={"flipped": flips_to(pairs.donor), "changed": changes_from(pairs.recipient)},
     )
-    if pairs.recipient.kg is None:  # The answers are the model's own.
+    if not view.task.knows_answers:  # The answers are the model's own.
         return grid
     sides = (pairs.recipient, pairs.donor)
-    right = torch.stack([score(model, side, metric=correct()) for side in sides]).all(dim=0)
+    right = torch.stack([score(view, side, metric=correct()) for side in sides]).all(dim=0)
     grid[..., ~right.numpy()] = float("nan")
     return grid

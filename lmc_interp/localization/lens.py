@@ -10,14 +10,16 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lmc_interp.backends.base import Model
-from lmc_interp.backends.choice import backend_of
 from lmc_interp.data.queries import Queries, QueriesLike
-from lmc_interp.engine.intervention import Cell, Intervention
+from lmc_interp.descriptions.view import View
+from lmc_interp.descriptions.views import Model, view_of
+from lmc_interp.engine.intervention import Intervention
+from lmc_interp.engine.lens import lens_places, lens_readings
+from lmc_interp.engine.measuring import Measuring, MetricLike, as_grid, named_metrics
 from lmc_interp.engine.metrics import flips_to, probability
 from lmc_interp.engine.planner import execute
 from lmc_interp.engine.result import Result
-from lmc_interp.engine.sweep import Measuring, MetricLike, as_grid, named_metrics
+from lmc_interp.engine.variant import Variant
 from lmc_interp.sites import Site
 
 if TYPE_CHECKING:
@@ -42,14 +44,15 @@ def logit_lens(
     Returns:
         A grid (layer, pos, query) with a "step" coordinate.
     """
-    checked = backend_of(model).queries(queries)
+    view = view_of(model)
+    checked = view.task.queries(queries)
     if not checked.is_token.all():
         raise ValueError("The lens needs queries of one length, so that positions line up.")
-    metric = probability(None if checked.kg else checked) if metric is None else metric
+    metric = probability(None if view.task.knows_answers else checked) if metric is None else metric
     metrics = list(named_metrics(metric).values())
-    values = read_layers(model, checked, Site("resid"), metrics, *interventions)
+    values = read_layers(view, checked, Site("resid"), metrics, *interventions)
     labels = {"layer": range(values.shape[1]), "pos": range(values.shape[2])}
-    return with_steps(as_grid(values, labels, checked, metric), model)
+    return with_steps(as_grid(values, labels, checked, metric), view)
 
 
 def hop_steps(model: Model, queries: QueriesLike) -> pd.DataFrame:
@@ -58,35 +61,37 @@ def hop_steps(model: Model, queries: QueriesLike) -> pd.DataFrame:
     The first hop's result is the bridge, at the first relation's position; the second's is the
     answer, at the last. A hop that is never read has a missing layer and step.
     """
-    checked = backend_of(model).queries(queries)
+    view = view_of(model)
+    checked = view.task.queries(queries)
     bridges = checked.bridges
     table = pd.DataFrame({"query": checked.text})
     hops = {"first_hop": (1, flips_to(bridges)), "second_hop": (-1, flips_to(checked))}
     for hop, (pos, metric) in hops.items():
-        reads = read_layers(model, checked, Site("resid", pos=pos), [metric])[0, :, 0]
+        reads = read_layers(view, checked, Site("resid", pos=pos), [metric])[0, :, 0]
         layers = pd.Series(first_true(reads, otherwise=-1).numpy(), dtype="Int64")
         table[f"{hop}_layer"] = layers.where(layers >= 0)
-        table[f"{hop}_step"] = table[f"{hop}_layer"] // backend_of(model).config.layers_per_step
+        table[f"{hop}_step"] = table[f"{hop}_layer"] // view.description.layers_per_step
     return table
 
 
 @torch.no_grad()
 def read_layers(
-    model: Model,
+    view: View,
     queries: Queries,
     site: Site,
     metrics: list[MetricLike],
     *interventions: Intervention,
 ) -> Float[Tensor, "metric layer pos query"]:
     """The metrics of the lens's logits at each layer and position of a residual site."""
-    backend = backend_of(model)
-    places, take = backend.places(site), Measuring(backend, queries, metrics)
-    cell = Cell.bind(backend, interventions)
+    places, take = lens_places(view, site), Measuring(view, queries, metrics)
+    variant = Variant.bind(view, interventions)
     parts = []
-    for piece in execute(backend, queries, [cell], 1, places, needs_logits=False):
-        readings = []
-        for resid in (r for place in places for r in piece.recorded[place][0].unbind(dim=1)):
-            readings.append(take(Result(piece.rows.queries, backend.lens(resid)), piece.rows.index))
+    for piece in execute(view, queries, [variant], 1, places, needs_logits=False):
+        rows, recorded = piece.rows, torch.cat([piece.recorded[place] for place in places])
+        readings = [
+            take(Result(view.task, rows.queries, logits), rows.index)
+            for logits in lens_readings(view, site, rows, recorded)
+        ]
         parts.append(torch.stack(readings, dim=1).unflatten(1, (len(places), -1)))
     return torch.cat(parts, dim=-1)
 
@@ -97,6 +102,6 @@ def first_true(reads: Float[Tensor, "layer query"], otherwise: int) -> Int[Tenso
     return index.where(found > 0, otherwise)
 
 
-def with_steps(grid: xr.DataArray, model: Model) -> xr.DataArray:
+def with_steps(grid: xr.DataArray, view: View) -> xr.DataArray:
     """A grid over layers, with each layer's step as a further coordinate."""
-    return grid.assign_coords(step=grid["layer"] // backend_of(model).config.layers_per_step)
+    return grid.assign_coords(step=grid["layer"] // view.description.layers_per_step)

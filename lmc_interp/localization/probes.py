@@ -8,16 +8,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lmc_interp.backends.base import Model
-from lmc_interp.backends.choice import backend_of
 from lmc_interp.counting import first_failed
 from lmc_interp.data.facts import Fact
 from lmc_interp.data.queries import Queries
-from lmc_interp.engine.intervention import Cell
+from lmc_interp.descriptions.views import Model, view_of
+from lmc_interp.engine.budget import own_batches
+from lmc_interp.engine.measuring import measure
 from lmc_interp.engine.metrics import Metric, correct, probability
-from lmc_interp.engine.planner import own_batches
 from lmc_interp.engine.result import Result
-from lmc_interp.engine.sweep import measure
+from lmc_interp.engine.variant import Variant
 from lmc_interp.errors import require_count
 
 
@@ -55,16 +54,15 @@ def confident_facts(
     They are ranked by their number of such queries, then by probability, and cut off at `n`.
     The margin is the gap in probability between the top two tokens.
     """
-    kg, atomic = backend_of(model).graph, backend_of(model).graph.split("atomic")
+    view = view_of(model)
+    kg, atomic = view.task.graph, view.task.graph.split("atomic")
     if n is not None:
         require_count("n", n)
     chains = kg.split(split).tokens
     n_probes = kg.find(chains[:, 0], chains[:, 1]).bincount(minlength=len(atomic)).numpy()
     metrics = [correct(), probability(), Metric("margin", _margin)]
     with own_batches():
-        right, chance, margin = measure(backend_of(model), atomic, [Cell()], 1, metrics)[
-            :, 0
-        ].numpy()
+        right, chance, margin = measure(view, atomic, [Variant()], 1, metrics)[:, 0].numpy()
     gates = {
         "wrong": right == 0,
         "unsure": (chance < min_probability) | (margin < min_margin),

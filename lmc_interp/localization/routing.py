@@ -6,15 +6,18 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from lmc_interp.backends.base import Model
-from lmc_interp.backends.choice import backend_of
-from lmc_interp.backends.resolve import steps_with
 from lmc_interp.counting import Rate
 from lmc_interp.data.facts import Fact
 from lmc_interp.data.queries import Queries, QueriesLike
+from lmc_interp.data.search import first_where
+from lmc_interp.descriptions.description import Matrix
+from lmc_interp.descriptions.matrices import Shown
+from lmc_interp.descriptions.view import View
+from lmc_interp.descriptions.views import Model, view_of
 from lmc_interp.engine.intervention import Intervention
+from lmc_interp.engine.resolve import steps_with
 from lmc_interp.engine.run import record
-from lmc_interp.localization.locate import read_keys
+from lmc_interp.localization.keys import matrices_of, read_keys
 from lmc_interp.sites import Site
 
 
@@ -29,17 +32,15 @@ def routing(
     Each row is a query and a step, with the dominant expert, its weight and most active row, the
     runner-up, and the fan-out: the effective number of experts, 1 / sum(weight²).
     """
-    checked = (
-        backend_of(model).graph.split("atomic")
-        if queries is None
-        else backend_of(model).queries(queries)
+    view = view_of(model)
+    checked = view.task.graph.split("atomic") if queries is None else view.task.queries(queries)
+    steps, matrix = steps_with(view.description, "memory"), _routed_matrix(view)
+    sites = [Site(point.kind, step=steps, pos=pos) for point in matrix.inputs]
+    inputs = (
+        values.cpu().flatten(end_dim=1) for values in record(view, checked, sites, *interventions)
     )
-    steps = steps_with(backend_of(model), "memory")
-    names = ("expert_ids", "expert_weights", "expert_hidden")
-    sites = [Site(name, step=steps, pos=pos) for name in names]
-    ids, weights, hidden = (
-        values.cpu().flatten(end_dim=1) for values in record(model, checked, sites, *interventions)
-    )
+    shown = Shown.to(matrix, dict(zip(matrix.inputs, inputs, strict=True)))
+    ids, weights, hidden = shown.ids, shown.gates, shown.hidden
     weights, order = weights.float().sort(dim=1, descending=True, stable=True)
     ids, rows = ids.gather(1, order), hidden.abs().max(dim=2).indices.gather(1, order)
     columns = {
@@ -55,11 +56,14 @@ def routing(
 
 def co_residents(model: Model, fact: Fact, *, at: Site | str = "memory") -> pd.DataFrame:
     """The other facts with the same dominant expert, by falling cosine of their hidden vectors."""
-    kg, atomic = backend_of(model).graph, backend_of(model).graph.split("atomic")
+    view = view_of(model)
+    kg, atomic = view.task.graph, view.task.graph.split("atomic")
     [row] = kg.rows_of(fact).tolist()
-    keys = read_keys(model, atomic, at)
-    if keys.component != "memory":
-        raise ValueError(f"Co-residents share an expert, so `at` must be a memory site, not {at}.")
+    keys = read_keys(view, atomic, at)
+    if not keys.is_routed:
+        raise ValueError(
+            f"Co-residents share an expert, so `at` must be a site of a memory with experts, not {at}."
+        )
     shares = keys.experts == keys.experts[row]
     shares[row] = False
     others, top = shares.nonzero()[:, 0], keys.top_rows(1)[:, 0]
@@ -80,10 +84,12 @@ def reuse(model: Model, queries: QueriesLike, *, seed: int = 0) -> pd.DataFrame:
     relation" and another entity, or a "random fact". A router that keys on the relation alone
     gives reuse at the expert level for free, which the first control shows.
     """
-    kg, checked = backend_of(model).graph, backend_of(model).queries(queries)
+    view = view_of(model)
+    kg, checked = view.task.graph, view.task.queries(queries)
+    _routed_matrix(view)
     generator = torch.Generator().manual_seed(seed)
     second = kg.find(checked.bridges, checked.tokens[:, -1])
-    for row in (second < 0).nonzero()[:1, 0].tolist():
+    if (row := first_where(second < 0)) is not None:
         raise ValueError(f"The graph has no second hop for {checked[row].text[0]!r}.")
     relations = kg.triples[:, 1]
     references = {
@@ -93,10 +99,10 @@ def reuse(model: Model, queries: QueriesLike, *, seed: int = 0) -> pd.DataFrame:
     }
     everyone = torch.stack(list(references.values()))
     distinct, inverse = everyone.clamp(min=0).unique(return_inverse=True)
-    experts, rows = _address(model, kg.split("atomic")[distinct], Site("memory"))
+    experts, rows = _address(view, kg.split("atomic")[distinct], Site("memory"))
     table = {}
-    for step in steps_with(backend_of(model), "memory"):
-        own_expert, own_row = _address(model, checked, Site("memory", step=step))
+    for step in steps_with(view.description, "memory"):
+        own_expert, own_row = _address(view, checked, Site("memory", step=step))
         same_expert = experts[inverse] == own_expert
         levels = {"expert": same_expert, "row": same_expert & (rows[inverse] == own_row)}
         for level, matches in levels.items():
@@ -107,8 +113,15 @@ def reuse(model: Model, queries: QueriesLike, *, seed: int = 0) -> pd.DataFrame:
     )
 
 
-def _address(model: Model, queries: Queries, at: Site) -> tuple[Tensor, Tensor]:
-    keys = read_keys(model, queries, at)
+def _routed_matrix(view: View) -> Matrix:
+    matrix = next(iter(matrices_of(view, "memory").values()))
+    if matrix.ids is None:
+        raise ValueError("This memory has no experts, so nothing is routed.")
+    return matrix
+
+
+def _address(view: View, queries: Queries, at: Site) -> tuple[Tensor, Tensor]:
+    keys = read_keys(view, queries, at)
     return keys.experts, keys.top_rows(1)[:, 0]
 
 

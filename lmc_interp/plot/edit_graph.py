@@ -5,7 +5,7 @@ from typing import Any
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from lmc_interp.backends.base import Model
+from lmc_interp.descriptions.views import Model
 from lmc_interp.editing.edit import Edit
 from lmc_interp.editing.propagation import propagation
 from lmc_interp.plot.style import COLOURS, FAINT, INK, styled, text

@@ -3,9 +3,8 @@
 import pandas as pd
 import plotly.graph_objects as go
 
-from lmc_interp.backends.base import Model
-from lmc_interp.backends.choice import backend_of
 from lmc_interp.data.queries import QueriesLike
+from lmc_interp.descriptions.views import Model, view_of
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.metrics import Metric, prediction
 from lmc_interp.errors import unknown
@@ -27,7 +26,7 @@ def routing(model: Model, by: str = "relation", *, step: int | None = None) -> g
     """
     if by not in _PARTS:
         raise unknown("part of a fact", by, _PARTS)
-    kg, reads = backend_of(model).graph, router.routing(model)
+    kg, reads = view_of(model).task.graph, router.routing(model)
     steps = reads["step"].unique().tolist()
     step = steps[0] if step is None else step
     if step not in steps:
@@ -36,7 +35,9 @@ def routing(model: Model, by: str = "relation", *, step: int | None = None) -> g
     tokens = kg.triples[:, _PARTS.index(by)].numpy()
     if (count := len(set(tokens))) > MOST_GROUPS:
         raise ValueError(f"There are {count:,} {by}s, and the figure holds {MOST_GROUPS:,}.")
-    counts = pd.crosstab(experts, tokens).reindex(range(model.config.n_experts), fill_value=0)
+    counts = pd.crosstab(experts, tokens).reindex(
+        range(view_of(model).description.n_experts), fill_value=0
+    )
     counts = counts[counts.idxmax().sort_values(kind="stable").index]
     figure = go.Figure(
         go.Heatmap(
@@ -56,8 +57,8 @@ def routing(model: Model, by: str = "relation", *, step: int | None = None) -> g
 
 def path(model: Model, query: QueriesLike, *interventions: Intervention) -> go.Figure:
     """One query layer by layer: what the logit lens reads, and each memory read's expert."""
-    backend = backend_of(model)
-    checked, config = backend.queries(query), backend.config
+    view = view_of(model)
+    checked, description = view.task.queries(query), view.description
     if len(checked) != 1:
         raise ValueError(f"A path is of one query, not {len(checked)}.")
     sureness = Metric(
@@ -71,9 +72,10 @@ def path(model: Model, query: QueriesLike, *interventions: Intervention) -> go.F
         return text(checked.like(checked.tokens.new_tensor([[int(token)]])).text[0])
 
     cells = [[named(token) for token in layer] for layer in tops]
-    for pos in range(tops.shape[1]) if config.n_experts else ():
+    routed = [n for n, matrix in description.matrices.get("memory", {}).items() if matrix.ids]
+    for pos in range(tops.shape[1]) if routed else ():
         reads = router.routing(model, checked, *interventions, pos=pos).itertuples()
-        for layer, read in zip(config.memory_layers, reads, strict=True):
+        for layer, read in zip(routed, reads, strict=True):
             cells[layer][pos] = (
                 f"<b>{cells[layer][pos]}</b> ← expert {read.expert} ({read.weight:.2f})"
             )
@@ -92,11 +94,13 @@ def path(model: Model, query: QueriesLike, *interventions: Intervention) -> go.F
             colorbar={"title": "probability", "thickness": 12},
         )
     )
-    in_steps = config.layers_per_step > 1
-    for step in range(1, config.n_steps) if in_steps else ():
-        figure.add_hline(step * config.layers_per_step - 0.5, line={"color": INK, "width": 1})
-    layers = list(range(config.n_layers))
-    ticks = [f"step {config.step_of(n)}, " * in_steps + f"layer {n}" for n in layers]
+    in_steps = description.layers_per_step > 1
+    for step in range(1, description.n_steps) if in_steps else ():
+        figure.add_hline(step * description.layers_per_step - 0.5, line={"color": INK, "width": 1})
+    layers = list(range(description.n_layers))
+    ticks = [
+        f"step {description.step_of(n)}, layer {n}" if in_steps else f"layer {n}" for n in layers
+    ]
     tokens = [named(token) for token in checked.tokens[0].tolist()]
     figure.update_xaxes(
         tickvals=list(range(len(tokens))),

@@ -18,7 +18,7 @@ from lmc_interp.editing.rows import edit_row
 from lmc_interp.editing.strength import failures_counted
 from lmc_interp.engine.sweep import accuracy
 from lmc_interp.studies.tidy import confident, rows, sample, table
-from lmc_interp.zoo.checkpoint import load, snapshot_steps
+from lmc_interp.zoo.checkpoint import load_checkpoint, snapshot_steps
 
 FACTS, CONFIDENT_FACTS, HOP_FACTS = 200, 100, 100
 ROW_COUNTS = (1, 4, 22)
@@ -118,7 +118,7 @@ def editability(
     """
     listed = []
     for step in snapshot_steps(Path(run)) if steps is None else steps:
-        model = load(run, step=step, device=device)
+        model = load_checkpoint(run, step=step, device=device)
         splits = {name: sample(model.graph.split(name), 1000) for name in ("atomic", "id", "ood")}
         scores = {
             name: accuracy(model, queries) for name, queries in splits.items() if len(queries)

@@ -19,7 +19,7 @@ from lmc_interp.studies.summaries import over_seeds
 from lmc_interp.studies.tidy import Row, table
 from lmc_interp.training.grid import Executor
 from lmc_interp.zoo.catalogue import zoo_folder
-from lmc_interp.zoo.checkpoint import load, snapshot_steps
+from lmc_interp.zoo.checkpoint import load_checkpoint, snapshot_steps
 from lmc_interp.zoo.runs import RECORD, RECORD_FORMAT, Run, find_runs
 
 ONSET_SUFFIX = "-onset"
@@ -106,7 +106,7 @@ def measured(
     """The rows of every study that applies to a run. One that cannot be done says why."""
     if not run.has_weights:
         return run.contents["results"]
-    model = load(run.folder, device=device)
+    model = load_checkpoint(run.folder, device=device)
     results = {} if edit_map is None else {"edit_map": edit_map}
     skipped = []
     for name, study in _studies(model, run, others, results):
@@ -158,7 +158,11 @@ def _sharing(model: Transformer, run: Run, others: Sequence[Run]) -> list[Transf
     alike = {other.name: other for other in others if other.seed == run.seed and other.has_weights}
     variant = next((run.name.removeprefix(c) for c in CELLS if run.name.startswith(c)), "")
     found = (alike.get(cell + variant, alike.get(cell)) for cell in SHARED_SET)
-    loaded = [load(other.folder, device=model.device) for other in found if other and other != run]
+    loaded = [
+        load_checkpoint(other.folder, device=model.device)
+        for other in found
+        if other and other != run
+    ]
     return [other for other in loaded if other.kg == model.kg]
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lmc_interp.architectures.layout import Layout, Tree
 from lmc_interp.data.graph import KnowledgeGraph, split_name
+from lmc_interp.data.queries import Queries
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +106,15 @@ class Batches:
         context = torch.cat([path[:, width.clamp(max=path.shape[1] - 1)] for path in paths])
         positions = torch.cat([torch.full((len(path),), path.shape[1] - 1) for path in paths])
         return Tree(positions[None].to(self.device), context.to(self.device))
+
+
+def unpacked(batch: Batch, kg: KnowledgeGraph) -> Queries:
+    """Each query of a packed batch, by following its last token's context."""
+    layout, count = batch.layout, len(batch.answers)
+    assert isinstance(layout, Tree)
+    tokens, last = batch.tokens[0, layout.context[-count:]], layout.positions[0, -count:, None]
+    is_token = torch.arange(tokens.shape[1], device=tokens.device) <= last
+    return kg.queries(tokens.where(is_token, kg.vocab.pad))
 
 
 def _draw_runs(

@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from lmc_interp.architectures.config import Config, get_config
+from lmc_interp.architectures.config import Config
 from lmc_interp.architectures.history import History
+from lmc_interp.architectures.registry import get_config
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.data.graph import KnowledgeGraph
-from lmc_interp.training.graph_task import GraphTask, graph_of
+from lmc_interp.training.graph_data import GraphData, graph_of
 from lmc_interp.training.objective import Objective
 from lmc_interp.training.optimizers import Optimizers
 from lmc_interp.training.precision import fastest_precision
 from lmc_interp.training.recipe import Recipe, read_recipe
 from lmc_interp.training.team import Team
-from lmc_interp.training.text_task import TextTask
+from lmc_interp.training.text_data import TextData
 from lmc_interp.zoo import store
-from lmc_interp.zoo.checkpoint import load, snapshot_folder, write_model
+from lmc_interp.zoo.checkpoint import load_checkpoint, snapshot_folder, write_model
 
 Callback = Callable[[Transformer, Mapping[str, float]], bool | None]
 
@@ -56,35 +57,37 @@ def train(
     recipe = read_recipe(recipe, **changes)
     config = get_config(recipe.model, **recipe.config)
     team = Team(device)
-    task: GraphTask | TextTask
+    data: GraphData | TextData
     if recipe.text is not None:
         if kg is not None or recipe.graph or recipe.stop_at_ood is not None:
             raise ValueError("A recipe with `text` takes neither a graph nor stop_at_ood.")
-        task = TextTask(recipe, config, team)
+        data = TextData(recipe, config, team)
     else:
         if kg is not None:  # Or the recipe would describe another graph.
             recipe = recipe.model_copy(update={"graph": {}})
         kg = kg or graph_of(recipe)
-        task = GraphTask(recipe, kg, team)
+        data = GraphData(recipe, kg, team)
     folder = None if out is None else Path(out).expanduser()
     if recipe.precision == "auto":
         recipe = recipe.model_copy(update={"precision": _precision(folder, team.device)})
     with torch.inference_mode(False), torch.enable_grad(), _denormals_flushed():
         model, optimizers = _start(recipe, config, kg, folder, team.device)
+        if config.has_own_parts:
+            data.check_parts(model)
         objective = team.joined(Objective(model, recipe, compile=compile, averaged=team.mean))
         start = model.history.step
         steps = range(start + 1, 1 + (start if _has_crossed(model, recipe) else recipe.steps))
         hidden = not (progress and team.is_leader)
         with tqdm(steps, initial=start, total=recipe.steps, disable=hidden) as bar:
             for step in bar:
-                loss = objective(task.batch(step))
+                loss = objective(data.batch(step))
                 loss.backward()
                 optimizers.step(step - 1)
                 snapshot = recipe.snapshot_every and step % recipe.snapshot_every == 0
                 if step % recipe.eval_every and step < recipe.steps and not snapshot:
                     continue
-                row = _evaluate(model, recipe, task, step, team.mean(loss.detach()).item())
-                bar.set_postfix({name: f"{row[name]:.3f}" for name in ("loss", *task.measures)})
+                row = _evaluate(model, recipe, data, step, team.mean(loss.detach()).item())
+                bar.set_postfix({name: f"{row[name]:.3f}" for name in ("loss", *data.measures)})
                 if folder is not None and team.is_leader:
                     _save(model, optimizers, folder, snapshot=bool(snapshot))
                 stopped = callback is not None and callback(model, dict(row)) is True
@@ -122,7 +125,7 @@ def _start(
         model = Transformer(config, kg, seed=recipe.seed, history=History(fields)).to(device)
         return model, Optimizers(model, recipe)
 
-    model, manifest = load(folder, device=device), store.read_manifest(folder)
+    model, manifest = load_checkpoint(folder, device=device), store.read_manifest(folder)
     saved = Recipe(**model.history.recipe).model_dump(mode="json") if model.history.recipe else {}
     # The graph itself is compared, so its file may move. A constant rate may run for longer.
     free = {"graph"} | ({"steps"} if _can_be_extended(model, recipe, manifest) else set())
@@ -149,7 +152,7 @@ def _can_be_extended(model: Transformer, recipe: Recipe, manifest: Mapping[str, 
 
 
 def _evaluate(
-    model: Transformer, recipe: Recipe, task: GraphTask | TextTask, step: int, loss: float
+    model: Transformer, recipe: Recipe, data: GraphData | TextData, step: int, loss: float
 ) -> dict[str, float]:
     """Add a row to the curve. The last one is of the weights as stored, on all the data."""
     if not torch.tensor(loss).isfinite():
@@ -158,7 +161,7 @@ def _evaluate(
     if last:
         for parameter in model.parameters():
             parameter.data.copy_(parameter.data.to(getattr(torch, recipe.stored_as)))
-    row = {"step": step, "lr": recipe.lr_at(step - 1), "loss": loss, **task.evaluate(model, last)}
+    row = {"step": step, "lr": recipe.lr_at(step - 1), "loss": loss, **data.evaluate(model, last)}
     evaluations = (*model.history.evaluations, row)
     model.history = replace(model.history, step=step, evaluations=evaluations)
     return row

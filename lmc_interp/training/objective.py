@@ -1,6 +1,7 @@
 """The training loss of a packed batch."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,12 +36,14 @@ class Objective(nn.Module):
     ) -> None:
         super().__init__()
         self.recipe, self.averaged = recipe, averaged
-        self.twin = Transformer(model.config, model.kg, weights=dict(model.named_parameters()))
+        self.twin = Transformer(model.config, model.kg, weights=model.stored_weights())
+        self.twin.train()
         # Every layer runs the same compiled graph. The memory stays eager: its shapes vary.
         self.layer = torch.compile(_layer, dynamic=False) if compile else _layer
         self.router_logits: list[Tensor] = []
         for layer in model.config.memory_layers:
-            self.twin.blocks[layer].memory.router.register_forward_hook(self._keep_router_logits)
+            if point := getattr(self.twin.blocks[layer].memory, "hook_router_logits", None):
+                point.register_forward_hook(self._keep_router_logits)
 
     def forward(self, batch: Batch) -> Float[Tensor, ""]:
         half = self.recipe.precision == "bfloat16"
@@ -56,14 +59,17 @@ class Objective(nn.Module):
         """The answer logits of every query: after each step if that has a loss, and at the end."""
         twin, latents = self.twin, []
         self.router_logits.clear()
-        resid = twin.add_embeddings(batch.tokens, batch.layout)
-        for done, block in enumerate(twin.blocks, start=1):
-            resid = self.layer(block, resid, batch.layout)
-            ends_a_step = done % twin.config.layers_per_step == 0 and done < len(twin.blocks)
-            if self.recipe.step_loss and ends_a_step:
+
+        def run_step(step: int, resid: Residual) -> Residual:
+            for layer in twin.config.layers_of(step):
+                resid = self.layer(twin.blocks[layer], resid, batch.layout)
+            if self.recipe.step_loss and step < twin.config.n_steps - 1:
                 latents.append(resid)
-            if block.reads_memory:
-                resid = block.add_memory(resid, batch.layout)
+            last = twin.blocks[layer]
+            return last.add_memory(resid, batch.layout) if last.reads_memory else resid
+
+        steps = [partial(run_step, step) for step in range(twin.config.n_steps)]
+        resid = twin.loop(twin.add_embeddings(batch.tokens, batch.layout), steps)
         answering = (each.flatten(end_dim=1)[-len(batch.answers) :] for each in (*latents, resid))
         return [twin.unembed(twin.ln_final(each)) for each in answering]
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.architectures.weights import is_in_own_part
 from lmc_interp.training.muon import StackedMuon
 from lmc_interp.training.recipe import Recipe
 
@@ -14,7 +15,8 @@ from lmc_interp.training.recipe import Recipe
 class Optimizers:
     """AdamW on everything, or Muon on the blocks' and experts' matrices and AdamW on the rest.
 
-    Gains and biases do not decay, except the experts' biases, which hold facts.
+    Gains and biases do not decay, except the experts' biases, which hold facts. A part that a
+    user wrote is left to AdamW.
     """
 
     def __init__(self, model: Transformer, recipe: Recipe) -> None:
@@ -23,7 +25,7 @@ class Optimizers:
         groups: dict[str, list[nn.Parameter]] = {"vector": [], "adam": [], "muon": []}
         for name, parameter in model.named_parameters():
             hidden = name.endswith(("qkv.weight", "out.weight", "keys.weight", "values.weight"))
-            if recipe.optimizer == "muon" and hidden:
+            if recipe.optimizer == "muon" and hidden and not is_in_own_part(name, model.config):
                 groups["muon"].append(parameter)
             else:
                 groups["vector" if parameter.ndim == 1 else "adam"].append(parameter)

@@ -10,14 +10,14 @@ import plotly.graph_objects as go
 import torch
 
 from lmc_interp.architectures.transformer import Transformer
-from lmc_interp.backends.choice import backend_of
 from lmc_interp.data.facts import Fact
+from lmc_interp.descriptions.views import view_of
 from lmc_interp.editing.probes import editable
 from lmc_interp.editing.report import Report
 from lmc_interp.plot.style import CELLS, colours, label, styled
 from lmc_interp.sites import Site
 from lmc_interp.widget.view import Choice, answers_html, column, measure
-from lmc_interp.zoo.checkpoint import load
+from lmc_interp.zoo.checkpoint import load_checkpoint
 
 MEASURES = ("direct", "strong", "weak", "unrelated 1-hop", "unrelated 2-hop")
 MOST_ENTITIES = 20_000
@@ -38,7 +38,7 @@ def explore(
     names = [models] if isinstance(models, str) else list(models)
     if not all(isinstance(name, str) for name in names):
         raise TypeError('Give several models as a dict, such as {"mine": model}.')
-    return Explorer({name: load(name) for name in names}, "li.load(name)")
+    return Explorer({name: load_checkpoint(name) for name in names}, "li.load(name)")
 
 
 class Explorer(widgets.VBox):
@@ -50,7 +50,7 @@ class Explorer(widgets.VBox):
     """
 
     def __init__(self, models: dict[str, Transformer], loading: str) -> None:
-        graphs = {backend_of(model).graph for model in models.values()}
+        graphs = {view_of(model).task.graph for model in models.values()}
         if len(graphs) != 1:
             raise ValueError("The explorer needs one or more models, all of the same graph.")
         self.models, self.loading, self.kg = models, loading, graphs.pop()

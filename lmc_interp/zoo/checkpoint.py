@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmc_interp.architectures.config import Config
+from lmc_interp.architectures.config import PART_FIELDS, Config
 from lmc_interp.architectures.history import History
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.data.graph import KnowledgeGraph
@@ -15,6 +15,7 @@ from lmc_interp.data.vocabulary import Vocabulary
 from lmc_interp.errors import unknown
 from lmc_interp.zoo import store
 from lmc_interp.zoo.catalogue import model_folders, recipe_files
+from lmc_interp.zoo.pretrained import is_pretrained, load_pretrained
 
 
 def load(
@@ -24,16 +25,36 @@ def load(
     step: int | None = None,
     device: str | torch.device = "cpu",
     dtype: torch.dtype = torch.float32,
-) -> Transformer:
-    """A trained model with its graph, in eval mode. Nothing is downloaded and no pickle is read.
+) -> Any:
+    """A trained model, in eval mode. No pickle is read, and no code that comes with the files is run.
 
     Args:
-        source: A name from `models()`, such as "lmc"; or a folder from `save` or `train`.
+        source: A name from `models()`, such as "lmc"; a folder from `save` or `train`; or a
+            Hugging Face causal model's folder or hub name, such as "openai-community/gpt2".
         seed: Which run of a shipped model; 0 by default.
         step: The snapshot of a training run that was taken after this many steps.
         device: Where to put the weights.
         dtype: What to convert them to.
+
+    Returns:
+        A `Transformer` with its graph, or for a Hugging Face model what `wrap` gives.
     """
+    if not is_pretrained(source):
+        return load_checkpoint(source, seed, step=step, device=device, dtype=dtype)
+    if seed is not None or step is not None:
+        raise ValueError(f"{source} is a Hugging Face model, which has no `seed` and no `step`.")
+    return load_pretrained(source, device, dtype)
+
+
+def load_checkpoint(
+    source: str | Path,
+    seed: int | None = None,
+    *,
+    step: int | None = None,
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> Transformer:
+    """`load`, for this library's own models."""
     folder = _folder_of(source, seed)
     if step is not None:
         if step not in (taken := snapshot_steps(folder)):
@@ -42,14 +63,16 @@ def load(
     manifest = store.read_manifest(folder)
     try:
         # Every field by name: a default in place of a lost one would load another model.
-        config = Config(**{name: manifest["config"][name] for name in Config.__dataclass_fields__})
+        config = Config(**{n: manifest["config"][n] for n in _config_fields(manifest["version"])})
         history = history_from(manifest["history"])
         kg = _graph_from(folder, manifest) if "graph" in manifest["files"] else None
         stored = store.read_part(folder, manifest, "weights")
     except (KeyError, TypeError) as error:
         raise ValueError(f"{folder / store.MANIFEST} is damaged: {error!r}") from None
     with torch.inference_mode(False):
-        weights = {name: weight.to(device, dtype, copy=True) for name, weight in stored.items()}
+        weights = {
+            name: _as(weight, dtype).to(device, copy=True) for name, weight in stored.items()
+        }
         return Transformer(config, kg, weights=weights, history=history)
 
 
@@ -63,7 +86,8 @@ def save(
     """Write a model's config, weights, graph and history to a folder, all or nothing.
 
     Args:
-        model: Its weights are saved, not its hooks: `bake` an edit to keep it.
+        model: Its weights are saved, not its hooks or what `applied` adds: `bake` an edit or a
+            lesion to keep it.
         folder: Made if need be. Other files in it are left alone.
         dtype: What to store the weights as; by default, what they are.
         overwrite: Replace a different checkpoint in that folder, which is otherwise an error.
@@ -82,12 +106,19 @@ def write_model(
     """`save`, with the optimizer's state if a training run is to go on from here."""
     if not isinstance(model, Transformer):
         raise TypeError(
-            "Expected a model from `load`, `build` or `train` and then a folder, not "
-            f"{type(model).__name__}."
+            "Expected a model from `build`, `train` or a checkpoint, and then a folder, not "
+            f"{type(model).__name__}. A Hugging Face model has `save_pretrained`."
         )
-    fields: dict[str, Any] = {"config": asdict(model.config), "history": asdict(model.history)}
-    weights = {name: weight.to(dtype=dtype) for name, weight in model.named_parameters()}
-    for name, weight in model.named_parameters():
+    model.require_rebuildable("saved")
+    version = 2 if model.config.has_own_parts else 1
+    config = {name: getattr(model.config, name) for name in _config_fields(version)}
+    fields: dict[str, Any] = {
+        "version": version,
+        "config": config,
+        "history": asdict(model.history),
+    }
+    weights = {name: _as(weight, dtype) for name, weight in model.stored_weights().items()}
+    for name, weight in model.stored_weights().items():
         if dtype is not None and not weights[name].isfinite().equal(weight.isfinite()):
             raise ValueError(f"{name} has values too large for {dtype}. Save a wider type.")
     parts: dict[str, store.Tensors] = {"weights": weights}
@@ -97,6 +128,15 @@ def write_model(
     if optimizer is not None:
         parts["optimizer"] = optimizer
     store.write(folder, fields, parts, overwrite=overwrite)
+
+
+def _config_fields(version: int) -> list[str]:
+    return [name for name in Config.__dataclass_fields__ if version > 1 or name not in PART_FIELDS]
+
+
+def _as(weight: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """A part's buffer may hold whole numbers, which stay so."""
+    return weight.to(dtype=dtype) if weight.is_floating_point() else weight
 
 
 def snapshot_folder(run: Path, step: int) -> Path:
@@ -117,7 +157,8 @@ def _folder_of(source: str | Path, seed: int | None) -> Path:
                 f"{source!r} ships without weights: `lmc-interp train {source}`."
             )
         if not folder.is_dir():
-            raise FileNotFoundError(str(unknown("model (or folder)", str(source), shipped)))
+            hub = "A Hugging Face model goes by its full name, such as 'openai-community/gpt2'."
+            raise FileNotFoundError(f"{unknown('model (or folder)', str(source), shipped)} {hub}")
         if seed is not None:
             raise ValueError(f"{folder} holds one model; `seed` chooses among shipped ones.")
         return folder

@@ -18,7 +18,8 @@ from lmc_interp.atomic import replace_file
 
 MANIFEST = "checkpoint.json"
 FORMAT = "lmc_interp"
-VERSION = 1
+# Version 2 names a user's parts. Releases that know only version 1 would ignore those.
+VERSIONS = (1, 2)
 
 _TENSOR_FILE = re.compile(r"(weights|graph|optimizer)-[0-9a-f]{16}\.safetensors")
 
@@ -36,7 +37,7 @@ def write(
         for part, tensors in parts.items()
     }
     files = {part: _file_name(part, content) for part, content in contents.items()}
-    text = json.dumps({"format": FORMAT, "version": VERSION, **fields, "files": files}, indent=1)
+    text = json.dumps({"format": FORMAT, **fields, "files": files}, indent=1)
     replaced = read_manifest(folder) if (folder / MANIFEST).exists() else None
     if replaced not in (None, json.loads(text)) and not overwrite:
         raise FileExistsError(
@@ -61,10 +62,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{file} is truncated or damaged: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{file} was not written by lmc_interp.")
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in VERSIONS:
         raise ValueError(
             f"{folder} has checkpoint format {manifest.get('version')!r}, and this lmc_interp "
-            f"reads format {VERSION}. Upgrade lmc_interp."
+            f"reads formats up to {VERSIONS[-1]}. Upgrade lmc_interp."
         )
     files = manifest.get("files")
     if not isinstance(files, dict) or not all(

@@ -3,7 +3,7 @@ import torch
 
 import lmc_interp as li
 from lmc_interp import Fact, Site
-from lmc_interp.backends.choice import backend_of
+from lmc_interp.descriptions.views import view_of
 from lmc_interp.editing.corpus import corpus_blocks
 from tests.helpers import close, weights_hash
 
@@ -30,9 +30,9 @@ def test_rome_works_on_every_cell_and_each_fact_is_alone(trained):
 @pytest.mark.download
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
 def test_a_corpus_has_the_same_tokens_whatever_its_line_ends(gpt2, tmp_path, line_end):
-    text, backend = "\n".join(CORPUS), backend_of(gpt2)
+    text, task = "\n".join(CORPUS), view_of(gpt2).task
     (file := tmp_path / "corpus.txt").write_text(text, newline=line_end)
-    read, given = (corpus_blocks(backend, corpus, 100).tokens for corpus in (file, [text]))
+    read, given = (corpus_blocks(task, corpus, 100).tokens for corpus in (file, [text]))
     assert read.equal(given)
 
 

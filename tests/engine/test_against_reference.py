@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import lmc_interp as li
 from lmc_interp import Site
-from lmc_interp.backends.choice import backend_of
+from lmc_interp.descriptions.views import view_of
 from lmc_interp.interventions.deltas import Origin, Terms, WeightDelta
 from lmc_interp.sites import COMPONENTS
 from tests.helpers import close, lively, tiny_graph
@@ -170,7 +170,7 @@ def draw_delta(draw, model, weights, queries):
     pos, positions = draw_positions(draw, queries)
     own = draw(st.none() | st.lists(st.integers(0, 1), min_size=n, max_size=n))
     delta = WeightDelta(
-        origin=Origin.of(backend_of(model)),
+        origin=Origin.of(view_of(model)),
         terms=terms,
         step=only_step,
         pos=pos,

@@ -98,7 +98,7 @@ def test_a_truncated_file_is_named(lmc, tmp_path, pattern):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format 2.*Upgrade lmc_interp"),
+        ({"version": 3}, "format 3.*Upgrade lmc_interp"),
         ({"files": {"weights": "../elsewhere.safetensors"}}, "does not list its tensor files"),
         ({"history": {}}, "is damaged"),
         ({"config": {"d_model": 16}}, "is damaged.*n_heads"),

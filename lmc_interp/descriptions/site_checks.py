@@ -1,0 +1,123 @@
+"""Testing that each point of a description is what its name says. Each check gives its refusals."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from lmc_interp.descriptions.attaching import WrongShape
+from lmc_interp.descriptions.calling import misfired
+from lmc_interp.descriptions.description import Point
+from lmc_interp.descriptions.trial import Observed, Trial, holds
+
+Points = Mapping[str, Point]
+Refusals = dict[str, str]
+
+ADDED_PARTS = ("hook_attn_out", "hook_mlp_out", "memory.hook_out")
+
+
+def check_sites(trial: Trial, points: Points) -> tuple[Observed, Refusals]:
+    """A plain run's activations, and why each point that fails cannot be a site."""
+    plain, refused = _shapes_and_counts(trial, points)
+    for check in (_writes_take_effect, _parts_add_up, _middle_is_the_residual):
+        refused |= check(trial, {n: p for n, p in points.items() if n not in refused}, plain)
+    return plain, refused
+
+
+def _shapes_and_counts(trial: Trial, points: Points) -> tuple[Observed, Refusals]:
+    """Each point is reached once, and has its axes."""
+    refused: Refusals = {}
+    while True:
+        left = [point for name, point in points.items() if name not in refused]
+        try:
+            plain = trial.observe(left, with_streams=True)
+        except WrongShape as error:
+            refused |= {point.name: str(error) for point in left if point.kind == error.point.kind}
+        else:
+            counts = {point.name: plain.fired[point.name] for point in left}
+            return plain, refused | {n: misfired(n, c) for n, c in counts.items() if c != 1}
+
+
+def _writes_take_effect(trial: Trial, points: Points, plain: Observed) -> Refusals:
+    """What is written at a point reaches the next layer. NaN gets there even through zero weights."""
+
+    def takes_effect(point: Point) -> bool:
+        until = None if point.layer is None else _resid_pre(points, point.layer + 1)
+        seen = trial.observe((), {point: _spoiled}, until=until)
+        if until is not None:
+            return not torch.allclose(plain.values[until.name], seen.values[until.name])
+        assert plain.logits is not None
+        assert seen.logits is not None
+        return not torch.allclose(plain.logits, seen.logits)
+
+    return {
+        point.name: f"{point.name} is no site in this model: what is written there is not used."
+        for same_kind in _by_kind(points.values()).values()
+        if not holds(partial(takes_effect, same_kind[0]))
+        for point in same_kind
+    }
+
+
+def _parts_add_up(trial: Trial, points: Points, plain: Observed) -> Refusals:
+    """What attention, the MLP and the memory give is what the residual gains."""
+    refused = {}
+    for layer in range(trial.description.n_layers):
+        names = [name for kind in ADDED_PARTS if (name := f"blocks.{layer}.{kind}") in points]
+        parts, states = [plain.values[name] for name in names], _states(plain, layer)
+        if any(_is_sum(later, earlier, *parts) for earlier, later in product(states, repeat=2)):
+            continue
+        # A model that normalises after each addition adds its parts one at a time.
+        for name, part in zip(names, parts, strict=True):
+            if not any(_is_sum(later, base, part) for base, later in product(states, repeat=2)):
+                refused[name] = f"{name} is not what this model adds to its residual."
+    return refused
+
+
+def _middle_is_the_residual(trial: Trial, points: Points, plain: Observed) -> Refusals:
+    """After a write between attention and the MLP, the MLP adds to what was written."""
+    middles = _by_kind(points.values()).get("hook_resid_mid", [])
+    if not middles:
+        return {}
+    middle, layer = middles[0], middles[0].layer or 0
+    if mlp := points.get(f"blocks.{layer}.hook_mlp_out"):
+        written = plain.values[middle.name].roll(1, dims=-1)
+        record = [p for p in points.values() if p.layer == layer and "hook_resid" in p.name]
+        until = _resid_pre(points, layer + 1)
+        seen = trial.observe(
+            [mlp, *record], {middle: lambda _: written.clone()}, until=until, with_streams=True
+        )
+        if any(_is_sum(later, written, seen.values[mlp.name]) for later in _states(seen, layer)):
+            return {}
+    reason = "is not the residual between attention and the MLP in this model."
+    return {point.name: f"{point.name} {reason}" for point in middles}
+
+
+def _by_kind(points: Iterable[Point]) -> dict[str, list[Point]]:
+    by_kind: dict[str, list[Point]] = {}
+    for point in points:
+        by_kind.setdefault(point.kind, []).append(point)
+    return by_kind
+
+
+def _resid_pre(points: Points, layer: int) -> Point | None:
+    return points.get(f"blocks.{layer}.hook_resid_pre")
+
+
+def _spoiled(activation: Tensor) -> Tensor:
+    if activation.is_floating_point():
+        return torch.full_like(activation, torch.nan)
+    return (activation == 0).to(activation)  # Another valid index at every place.
+
+
+def _states(seen: Observed, layer: int) -> list[Tensor]:
+    named = [x for name, x in seen.values.items() if name.startswith(f"blocks.{layer}.hook_resid")]
+    return named + seen.streams.get(layer, [])
+
+
+def _is_sum(total: Tensor, *terms: Tensor) -> bool:
+    """Whether it is their sum, up to the rounding of the additions alone."""
+    rounding = max(torch.finfo(x.dtype).eps for x in (total, *terms, torch.empty(0)))
+    size = sum(term.float().norm() for term in terms)
+    return bool((total.float() - sum(term.float() for term in terms)).norm() <= 2 * rounding * size)

@@ -1,0 +1,124 @@
+"""The description of a model that has no hook points, from a trace and the parts of its layers."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from inspect import signature
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from lmc_interp.descriptions.attaching import first_of
+from lmc_interp.descriptions.description import Description, Forward, Layer, Matrix, Point
+from lmc_interp.descriptions.layer_parts import LayerParts
+from lmc_interp.descriptions.layer_points import layer_points
+from lmc_interp.descriptions.tracing import Called, Trace
+from lmc_interp.descriptions.weight_groups import weight_groups, weight_of
+
+Readout = Callable[[Any], Float[Tensor, "batch pos d_vocab"]]
+PartsOf = Callable[[Called, list[Called]], LayerParts]
+
+
+def forward_of(model: nn.Module, readout: Readout | None = None) -> Forward:
+    """A call in Hugging Face's manner, with those of its keywords that the model takes."""
+    accepted = set(signature(type(model).forward).parameters)
+    readout = readout or (lambda output: first_of(getattr(output, "logits", output)))
+
+    def forward(
+        model: nn.Module, tokens: Int[Tensor, "row pos"], is_token: Bool[Tensor, "row pos"] | None
+    ) -> Float[Tensor, "row pos d_vocab"]:
+        mask = torch.ones_like(tokens) if is_token is None else is_token.long()
+        options: dict[str, Any] = {"attention_mask": mask, "use_cache": False}
+        if is_token is not None and not is_token[:, 0].all():
+            options["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)
+        return readout(model(tokens, **{k: v for k, v in options.items() if k in accepted}))
+
+    return forward
+
+
+def describe_traced(
+    model: nn.Module, forward: Forward, run: Trace, layer_paths: Collection[str], parts_of: PartsOf
+) -> Description:
+    """Each call of one of these modules is a layer."""
+    found = list(calls_of(run.calls, layer_paths))
+    repeats, calls_so_far = len(found) > len({layer.path for layer, _ in found}), Counter[str]()
+    config = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    layers, lesioned, matrices, most_heads = [], [], {}, 1
+    points: dict[str, Point] = {}
+    refused: dict[str, str] = {}
+    for number, (layer, within) in enumerate(found):
+        parts, by_path = parts_of(layer, within), {call.path: call for call in within}
+        roles = {role: by_path[path] for role, path in parts.roles.items() if path in by_path}
+        during = (layer.path, calls_so_far[layer.path]) if repeats else None
+        calls_so_far[layer.path] += 1
+        n_heads = _n_heads(roles.get("attn"), config)
+        own, missing = layer_points(number, layer, roles, n_heads, during)
+        points, refused, most_heads = points | own, refused | missing, max(most_heads, n_heads or 1)
+        layers.append(Layer(layer.path, layer.path, roles["mlp"].path if "mlp" in roles else None))
+        lesioned += [(group, path) for group, path in parts.lesioned if path in by_path]
+        if (values := roles.get("values")) and "weight" in values.module._parameters:
+            name, axes = f"blocks.{number}.mlp", {"d_model": values.d_out}
+            product = Point(f"{name}.values", values.path, axes, number, during=during)
+            weight = weight_of(model, f"{values.path}.weight")
+            matrices[number] = Matrix(weight, product, own[f"{name}.hook_post"])
+
+    first, last = found[0][0], found[-1][0]
+    before, after = run.calls[: run.calls.index(first)], run.calls[run.calls.index(last) + 1 :]
+    tables = [call for call in before if isinstance(call.module, nn.Embedding)]
+    if tables:
+        points["hook_embed"] = Point(
+            "hook_embed", tables[0].path, {"d_model": tables[0].d_out}, None
+        )
+    for call in tables[1:]:
+        if any(word in call.path for word in ("wpe", "pos")):
+            points["hook_pos_embed"] = Point(
+                "hook_pos_embed", call.path, {"d_model": call.d_out}, None
+            )
+    d_vocab, projections = run.logits.shape[-1], [call for call in after if call.is_projection]
+    head = projections[-1] if projections and projections[-1].d_out == d_vocab else None
+    reads_the_residual = head and len(projections) == 1 and "weight" in head.module._parameters
+    return Description(
+        identity=(first.d_out, d_vocab),
+        forward=forward,
+        entrances=("",),
+        d_model=first.d_out,
+        d_vocab=d_vocab,
+        layers=tuple(layers),
+        points=points,
+        matrices={"mlp": matrices} if matrices else {},
+        groups=weight_groups(model, lesioned),
+        widest=widest_within(run, [call for _, within in found for call in within]),
+        n_heads=most_heads,
+        most_tokens=getattr(config, "max_position_embeddings", None),
+        embedding=f"{tables[0].path}.weight" if tables else None,
+        head=head.path if head else None,
+        unembedding=f"{head.path}.weight" if head and reads_the_residual else None,
+        layer_outputs=last.n_outputs,
+        refused=refused,
+    )
+
+
+def calls_of(calls: list[Called], paths: Collection[str]) -> Iterator[tuple[Called, list[Called]]]:
+    """Each call of one of these modules, with the calls that it made."""
+    since: list[Called] = []
+    for call in calls:
+        if call.path in paths:
+            yield call, [inner for inner in since if inner.is_within(call.path)]
+            since = []
+        else:
+            since.append(call)
+
+
+def widest_within(run: Trace, calls: list[Called]) -> int:
+    """The numbers that a token needs at once: about three of the widest tensor, as in a gated MLP."""
+    tensors = [x for call in calls for x in (call.input, call.output) if x is not None]
+    return 3 * max((x.numel() // run.tokens.numel() for x in tensors), default=0)
+
+
+def _n_heads(attention: Called | None, config: Any) -> int | None:
+    owners = (config, attention.module if attention else None)
+    names = ("num_attention_heads", "num_heads", "n_heads", "n_head")
+    counts = (getattr(owner, name, None) for owner in owners for name in names)
+    return next((count for count in counts if isinstance(count, int)), None)

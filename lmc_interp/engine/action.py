@@ -1,0 +1,104 @@
+"""What an intervention becomes once it meets a model: changes at hook points."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from lmc_interp.data.queries import Queries
+from lmc_interp.descriptions.description import Point
+from lmc_interp.engine.place import Activations, Place
+from lmc_interp.engine.rows import Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """The tokens that an action changes in one pass.
+
+    Attributes:
+        row: Each token's query, counted within `rows`.
+        column: Which of the place's selected positions it is.
+        token: Where it lies in the activation, with batch and position flattened.
+    """
+
+    rows: Rows
+    row: Int[Tensor, " token"]
+    column: Int[Tensor, " token"]
+    token: Int[Tensor, " token"]
+
+    @property
+    def query(self) -> Int[Tensor, " token"]:
+        """Each token's query, counted within the whole call."""
+        return self.rows.index[self.row]
+
+    def position(self, place: Place) -> Int[Tensor, " token"]:
+        """Each token's position within its query."""
+        return place.positions(self.rows)[self.row, self.column]
+
+    def gather(self, activation: Tensor) -> Activations:
+        """These tokens of a [batch, pos, ...] tensor."""
+        return activation.flatten(end_dim=1).index_select(0, self.token)
+
+
+@dataclass(frozen=True, eq=False)
+class Firing:
+    """What an action can see when the pass reaches its point.
+
+    Attributes:
+        inputs: The activations at the points that the action `reads`.
+        output: The whole activation, after the hooks and actions that come before this one.
+        donated: The place's activations in the action's donors, as [row, column, ...].
+    """
+
+    inputs: Mapping[Point, Tensor]
+    output: Tensor
+    donated: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class Action:
+    """A change at one hook point.
+
+    By default it may change every selected token, and each query in its own way. The optional
+    methods promise less, and so let a pass skip more.
+    """
+
+    place: Place
+
+    needs_whole_batch: ClassVar[bool] = False
+
+    def change(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
+        """The new values of the place's selected features at the target tokens."""
+        raise NotImplementedError
+
+    def check(self, queries: Queries) -> None:
+        """Refuse queries that the action's own data does not fit."""
+
+    @property
+    def reads(self) -> tuple[Point, ...]:
+        """Earlier points of the same stage whose activations it needs, as `Firing.inputs`."""
+        return ()
+
+    @property
+    def donors(self) -> Queries | None:
+        """Queries to run first, without interventions, for `Firing.donated`."""
+        return None
+
+    @property
+    def needs_positions(self) -> bool:
+        """Whether it matters where in its query a token stands."""
+        return True
+
+    def alike(self, rows: Rows) -> Int[Tensor, " row"] | None:
+        """Queries with the same number are changed alike. None says that all are."""
+        return rows.index
+
+    def idle(self, rows: Rows) -> Bool[Tensor, "row column"] | None:
+        """Where the action changes nothing unless something upstream has."""
+        return None
+
+    def only_through(self, rows: Rows) -> Int[Tensor, "row n"] | None:
+        """If set, the action changes only tokens that are routed to one of these experts."""
+        return self.place.experts(rows.index) if self.place.expert_ids else None

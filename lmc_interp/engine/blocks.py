@@ -1,0 +1,91 @@
+"""The `applied` blocks that are open, and what they add to a call of their model."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor, nn
+
+from lmc_interp.descriptions.attaching import Hook, next_rank
+from lmc_interp.descriptions.twin import Twin
+from lmc_interp.descriptions.view import View
+from lmc_interp.engine.hooks import Recorded, acting, padded_offsets, targets_of
+from lmc_interp.engine.intervention import Masks
+from lmc_interp.engine.rows import Rows
+from lmc_interp.engine.variant import Variant, joined_masks, masked_weights
+from lmc_interp.modules import module_at
+
+
+@dataclass(frozen=True, eq=False)
+class AppliedBlock:
+    """One `with applied(...)`.
+
+    Attributes:
+        rank: Its hooks follow those that were there when it was entered, and precede later ones.
+    """
+
+    view: View
+    variant: Variant
+    donated: Recorded
+    rank: int = field(default_factory=next_rank)
+    thread: int = field(default_factory=threading.get_ident)
+
+    def hooks(
+        self,
+        tokens: Int[Tensor, "row pos"],
+        is_token: Bool[Tensor, "row pos"],
+        continues: bool = False,
+    ) -> list[Hook]:
+        """Its hooks for one call, which may continue from cached keys and values."""
+        actions = self.variant.actions
+        if not actions:
+            return []
+        if continues and any(action.needs_positions for action in actions):
+            raise ValueError(
+                "A call that continues from cached keys has lost its positions, which this "
+                "intervention needs. Generate with use_past_kv_cache=False (TransformerLens) or "
+                "use_cache=False (Hugging Face)."
+            )
+        lengths = is_token.sum(dim=1)
+        width = int(lengths.max())
+        if any("key" in action.place.axes for action in actions) and not (
+            width == is_token.shape[1] and is_token.byte().diff(dim=1).le(1).all()
+        ):
+            raise ValueError(
+                "To change attention scores or patterns, pad on the left and no further."
+            )
+        vocabulary = self.view.task.vocabulary
+        on_the_left = is_token.byte().argsort(dim=1, stable=True)[:, -width:]
+        queries = vocabulary.like(tokens.where(is_token, vocabulary.pad).gather(1, on_the_left))
+        self.variant.check(queries.like(queries.tokens.cpu()), int(lengths.min()))
+        rows = Rows(queries, torch.arange(len(queries), device=tokens.device))
+        offsets = padded_offsets(is_token, width)
+        work = [(a, targets_of(rows, a.place.positions(rows), offsets)) for a in actions]
+        return acting(work, self.donated, self.rank)
+
+
+# The blocks of all threads, oldest first, each with the modules through which its model is called.
+OPEN: dict[AppliedBlock, Sequence[nn.Module]] = {}
+
+
+def entrances_of(view: View) -> list[nn.Module]:
+    """The modules that users call with tokens, the outermost first."""
+    return [module_at(view.root, path) for path in view.description.entrances]
+
+
+def blocks_on(entrance: nn.Module) -> list[AppliedBlock]:
+    """This thread's open blocks on the model that is called through this module."""
+    thread = threading.get_ident()
+    return [b for b, ways in OPEN.copy().items() if b.thread == thread and entrance in ways]
+
+
+def blocks_around(view: View) -> list[AppliedBlock]:
+    """This thread's open blocks on a model."""
+    return blocks_on(entrances_of(view)[0]) if OPEN else []
+
+
+def masked_twin(view: View, masks: Sequence[Masks], *, in_eval_mode: bool = True) -> Twin:
+    """A twin with some weights zeroed."""
+    return view.twin(masked_weights(view, joined_masks(masks)), in_eval_mode=in_eval_mode)

@@ -1,0 +1,114 @@
+"""A site at one hook point, and how to read and write just the part that it selects."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool, Int, Shaped
+from torch import Tensor
+
+from lmc_interp.data.queries import Queries
+from lmc_interp.descriptions.description import Point
+from lmc_interp.engine.rows import Rows
+from lmc_interp.errors import require_one_each, unknown
+from lmc_interp.sites import PerQuery, Site
+
+Activations = Shaped[Tensor, "token *features"]
+
+
+def index_tensor(index: int | tuple[int, ...] | PerQuery) -> Int[Tensor, "#query selected"]:
+    """Any kind of index as a table with one row, or one row per query."""
+    return index.values[:, None] if isinstance(index, PerQuery) else torch.tensor(index).view(1, -1)
+
+
+def lookup(table: Shaped[Tensor, "#query *rest"], queries: Int[Tensor, " n"]) -> Tensor:
+    """Each query's row of a table that has one row for all or one row each."""
+    table = table.to(queries.device)
+    return table.expand(len(queries), *table.shape[1:]) if len(table) == 1 else table[queries]
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """One of the hook points that a site covers.
+
+    Attributes:
+        queries: If set, only these queries have the site at this hook point.
+        expert_ids: If the site selects the top-k slots that hold certain experts, wherever those
+            are: the point that says which expert is in each slot.
+    """
+
+    site: Site
+    point: Point
+    queries: Bool[Tensor, " query"] | None = None
+    expert_ids: Point | None = None
+
+    @property
+    def axes(self) -> Mapping[str, int]:
+        """The name and size of each axis that follows batch and position."""
+        return self.point.axes
+
+    def check(self, queries: Queries, shortest: int) -> None:
+        """Refuse queries that lack a selected position, or that per-query indices do not fit."""
+        for axis, index in self.site.indices.items():
+            if isinstance(index, PerQuery):
+                require_one_each(len(index.values), f"values for {axis}", len(queries))
+        pos = self.site.indices.get("pos")
+        if isinstance(pos, PerQuery):
+            limits = zip(pos.values.tolist(), queries.lengths.tolist(), strict=True)
+        elif pos is not None:
+            listed = (pos,) if isinstance(pos, int) else pos
+            limits = zip(listed, [shortest] * len(listed), strict=True)
+        else:
+            return
+        for position, length in limits:
+            if not -length <= position < length:
+                raise unknown(f"position in a query of {length} tokens:", position, range(length))
+
+    @property
+    def is_per_query(self) -> bool:
+        """Whether queries differ in what is selected."""
+        return any(isinstance(index, PerQuery) for index in self.site.indices.values())
+
+    @property
+    def indexed_axis(self) -> str | None:
+        """The feature axis that the site narrows to fixed indices. No hook point has two."""
+        return next((axis for axis in self.axes if axis in self.site.indices), None)
+
+    def positions(self, rows: Rows) -> Int[Tensor, "row column"]:
+        """The selected positions of each query; negative where a column has none."""
+        pos = self.site.indices.get("pos")
+        if pos is not None and pos not in rows.memo:
+            rows.memo[pos] = lookup(index_tensor(pos), rows.index) % rows.lengths[:, None]
+        positions = rows.positions if pos is None else rows.memo[pos]
+        if self.queries is None:
+            return positions
+        return positions.where(lookup(self.queries, rows.index)[:, None], -1)
+
+    def experts(self, queries: Int[Tensor, " n"]) -> Int[Tensor, "n selected"]:
+        """The selected experts of each query."""
+        return lookup(index_tensor(self.site.indices["expert"]), queries)
+
+    def take(self, activations: Activations, queries: Int[Tensor, " token"]) -> Activations:
+        """The selected features. No axis is dropped."""
+        if self.indexed_axis is None:
+            return activations
+        return activations.gather(*self._feature_index(activations, queries))
+
+    def put(
+        self, activations: Activations, selected: Activations, queries: Int[Tensor, " token"]
+    ) -> Activations:
+        """The activations with their selected features replaced."""
+        if self.indexed_axis is None:
+            return selected.expand_as(activations)
+        dim, index = self._feature_index(activations, queries)
+        return activations.scatter(dim, index, selected.expand(index.shape))
+
+    def _feature_index(self, activations: Activations, queries: Tensor) -> tuple[int, Tensor]:
+        axis = str(self.indexed_axis)
+        dim = 1 + list(self.axes).index(axis)
+        index = lookup(index_tensor(self.site.indices[axis]), queries)
+        flat, full = [len(index)] + [1] * (activations.ndim - 1), list(activations.shape)
+        flat[dim] = full[dim] = index.shape[1]
+        return dim, index.reshape(flat).expand(full)

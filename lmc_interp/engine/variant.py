@@ -1,0 +1,116 @@
+"""Interventions that act together, bound to a model: one run, or one point of a sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from lmc_interp.data.queries import Queries
+from lmc_interp.descriptions.view import View
+from lmc_interp.engine.action import Action
+from lmc_interp.engine.intervention import Intervention, Masks, flatten
+from lmc_interp.engine.rows import Rows
+from lmc_interp.modules import weight_at
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """Actions at hook points, and masks of weights.
+
+    Attributes:
+        common: What acts first in all variants of a sweep. They share the run under it alone.
+    """
+
+    interventions: list[Intervention] = field(default_factory=list)
+    actions: list[Action] = field(default_factory=list)
+    masks: Masks = field(default_factory=dict)
+    common: Variant | None = None
+
+    @classmethod
+    def bind(cls, view: View, interventions: Any, common: Variant | None = None) -> Variant:
+        """Resolve every site and draw every mask."""
+        listed = flatten(interventions)
+        together = listed if common is None else common.interventions + listed
+        merged_edits(view, (each.retargeted for each in together))
+        masks = joined_masks(each.masks(view) for each in listed)
+        return cls(listed, [a for each in listed for a in each.actions(view)], masks, common)
+
+    @property
+    def all_interventions(self) -> list[Intervention]:
+        """The common interventions, and then its own."""
+        return (
+            self.interventions
+            if self.common is None
+            else self.common.interventions + self.interventions
+        )
+
+    @property
+    def all_actions(self) -> list[Action]:
+        """The common actions, and then its own."""
+        return self.actions if self.common is None else self.common.actions + self.actions
+
+    @property
+    def all_masks(self) -> Masks:
+        """The common masks together with its own."""
+        return self.masks if self.common is None else joined_masks([self.common.masks, self.masks])
+
+    @property
+    def is_undisturbed(self) -> bool:
+        """Donors run without interventions, so under any other even an equal donor differs."""
+        common = self.common or Variant()
+        return not (self.masks or common.masks or common.actions)
+
+    def check(self, queries: Queries, shortest: int) -> None:
+        """Refuse queries on which an action could not fire."""
+        for action in self.all_actions:
+            action.place.check(queries, shortest)
+            action.check(queries)
+
+    def alike(self, rows: Rows) -> Int[Tensor, " row"]:
+        """Queries of one length with the same number are changed alike."""
+        if any(action.place.is_per_query for action in self.actions):
+            return rows.index
+        given = [numbers for action in self.actions if (numbers := action.alike(rows)) is not None]
+        if not given:
+            return torch.zeros_like(rows.index)
+        return given[0] if all(n is given[0] or n.equal(given[0]) for n in given) else rows.index
+
+
+def joined_masks(several: Iterable[Masks]) -> Masks:
+    """An entry is zeroed if any of them zeroes it."""
+    joined: dict[str, Tensor] = {}
+    for masks in several:
+        joined |= {n: mask | joined[n] if n in joined else mask for n, mask in masks.items()}
+    return joined
+
+
+def masked_weights(view: View, masks: Masks) -> dict[str, Tensor]:
+    """Copies of some parameters with entries zeroed. Gradients reach the other entries."""
+    weights = {name: weight_at(view.root, name) for name in masks}
+    return {name: w.masked_fill(masks[name].to(w.device), 0) for name, w in weights.items()}
+
+
+def merged_edits(
+    view: View, retargets: Iterable[Mapping[tuple[str, str], str]]
+) -> dict[tuple[str, str], str]:
+    """The model's baked edits together with further ones. A conflict is an error."""
+    baked = {(head, relation): tail for head, relation, tail in view.baked_edits}
+    edits = dict(baked)
+    for retargeted in retargets:
+        for query, tail in retargeted.items():
+            if query in baked:
+                raise ValueError(
+                    f"This model already holds an edit of {' '.join(query)!r}, to "
+                    f"{baked[query]!r}. Edit the original model instead."
+                )
+            if edits.setdefault(query, tail) != tail:
+                raise ValueError(
+                    f"Two edits conflict: {' '.join(query)!r} goes to both {edits[query]!r} and "
+                    f"{tail!r}."
+                )
+    return edits

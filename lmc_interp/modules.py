@@ -1,0 +1,38 @@
+"""Looking through a tree of torch modules."""
+
+from typing import Any
+
+from torch import nn
+
+
+def all_modules(root: nn.Module) -> list[nn.Module]:
+    """Every module once, in a fraction of the time of `modules()`, which builds their names."""
+    found: list[Any] = [root]
+    seen = {id(root), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def module_at(root: nn.Module, path: str) -> nn.Module:
+    """`get_submodule`, which a TransformerBridge's `__getattr__` cannot lead astray."""
+    module: Any = root
+    for name in path.split(".") if path else ():
+        module = module._modules[name]
+    return module
+
+
+def weight_at(root: nn.Module, name: str) -> nn.Parameter:
+    """The parameter of that full name."""
+    path, _, key = name.rpartition(".")
+    weight = module_at(root, path)._parameters[key]
+    assert weight is not None
+    return weight
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether it is a layer norm or the like. Families each define a class of their own."""
+    return "Norm" in type(module).__name__
