@@ -6,7 +6,10 @@ import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
+from transformer_lens.model_bridge.sources import build_bridge_from_module
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import lmc_interp as li
 
 WORDS = ["<unk>", "<s>", "</s>", "a", *(f"w{number}" for number in range(4, 64))]
 D_MODEL, N_HEADS, N_LAYERS = 32, 4, 3
@@ -177,3 +180,17 @@ def tiny_model(name, attention=None, **changes):
         is_gain = parameter.ndim == 1 and key.endswith("weight")
         parameter.data = is_gain + 0.15 * torch.randn(parameter.shape, generator=generator)
     return model
+
+
+def tiny_bridge(name):
+    inner = tiny_model(name, "eager")
+    architecture, tokenizer = type(inner).__name__, tiny_tokenizer()
+    return build_bridge_from_module(
+        inner, architecture, hf_config=inner.config, tokenizer=tokenizer
+    )
+
+
+def as_queries(model, rows):
+    """Lists of token ids, of any lengths."""
+    first, *rest = (li.queries(model, torch.tensor(row)) for row in rows)
+    return sum(rest, first)

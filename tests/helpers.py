@@ -1,8 +1,11 @@
 """Tiny models and the checks that many tests share."""
 
 import hashlib
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
+from hypothesis import strategies as st
 
 import lmc_interp as li
 from lmc_interp.architectures.watching import watched
@@ -67,9 +70,12 @@ def last_logits(model, queries):
         return model(queries)[:, -1]
 
 
-def unpacked(batch, kg):
-    """Each query of a packed batch, by following its tokens' contexts."""
-    layout, tokens = batch.layout, batch.tokens[0]
-    ends = range(len(tokens) - len(batch.answers), len(tokens))
-    paths = [layout.context[end, : layout.positions[0, end] + 1] for end in ends]
-    return kg.queries([tuple(kg.vocab.decode(tokens[path])) for path in paths])
+@contextmanager
+def drawn_planning(data):
+    """Passes that are cut up or not, and resumed or not, as Hypothesis draws."""
+    least_work = data.draw(st.sampled_from([0, 0, 2**60]))
+    with (
+        li.memory_budget(data.draw(st.sampled_from([0.005, 256]))),
+        mock.patch("lmc_interp.engine.planner.LEAST_RESUMED_WORK", least_work),
+    ):
+        yield

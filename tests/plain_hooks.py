@@ -54,13 +54,15 @@ class Plain:
         def by_token(x, *features):
             return once(x.reshape(-1, *features or x.shape[-1:]).clone()).reshape(x.shape)
 
-        def on_output(path, change, owner=layer):
+        def on_output(path, change, owner=layer, prepend=False):
             def hook(module, args, output):
                 if isinstance(output, tuple):
                     return (change(output[0]), *output[1:])
                 return change(output)
 
-            hooks.enter_context(owner.get_submodule(path).register_forward_hook(hook))
+            hooks.enter_context(
+                owner.get_submodule(path).register_forward_hook(hook, prepend=prepend)
+            )
 
         def on_input(path, change):
             hook = lambda module, args: (change(args[0]), *args[1:])  # noqa: E731
@@ -80,6 +82,15 @@ class Plain:
                 on_output(path, lambda x: by_token(x * family.scale) / family.scale)
             case "neuron":
                 on_input(family.values, by_token)
+            case "product":  # Before anything else that acts on that module's output.
+                on_output(family.values, by_token, prepend=True)
+            case "product's input":  # After everything that acts on it.
+                values = layer.get_submodule(family.values)
+                hooks.enter_context(
+                    values.register_forward_hook(
+                        lambda _, x, __: function(x[0].flatten(end_dim=-2)), prepend=True
+                    )
+                )
             case "head":
                 on_input(family.o, lambda x: by_token(x, N_HEADS, D_HEAD))
             case "q" | "k" | "v" if len(family.qkv) == 3:

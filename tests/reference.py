@@ -10,6 +10,14 @@ def no_hook(name, activation, expert_ids=None):
     return activation
 
 
+def first_use(config, layer):
+    """The first layer with this one's weights."""
+    step, within = divmod(layer, config.layers_per_step)
+    if config.loop == "injected":  # A prelude, a core that repeats, and a coda.
+        return layer if step in (0, config.n_steps - 1) else config.layers_per_step + within
+    return within if config.looped else layer
+
+
 def reference_logits(config, weights, tokens, hook=no_hook, value_matrix=None):
     """The answer logits of a list of token ids.
 
@@ -29,6 +37,19 @@ def reference_logits(config, weights, tokens, hook=no_hook, value_matrix=None):
 
     def gelu(x):
         return F.gelu(x, approximate="tanh" if config.activation == "gelu_new" else "none")
+
+    def read_product_keys(h, layer, own):
+        """By scoring every pair of keys."""
+        at = f"blocks.{layer}.memory"
+        x = norm(hook(f"{at}.hook_in", h), f"{own}.norm")
+        halves = x @ weights[f"{own}.router.weight"].T + weights[f"{own}.router.bias"]
+        first, second = halves.chunk(2, dim=-1)
+        best = (first[:, :, None] + second[:, None]).flatten(1).topk(config.top_k)
+        ids = hook(f"{at}.hook_expert_ids", best.indices)
+        gates = hook(f"{at}.hook_expert_weights", best.values.softmax(-1), ids)
+        table = weights[f"{own}.values.weight"][:, None]
+        out = [gates[p] @ value_matrix(layer, "memory", p, table)[ids[p], 0] for p in range(n)]
+        return hook(f"{at}.hook_out", torch.stack(out))
 
     def read_memory(h, layer, own):
         at = f"blocks.{layer}.memory"
@@ -50,7 +71,12 @@ def reference_logits(config, weights, tokens, hook=no_hook, value_matrix=None):
     x = hook("hook_embed", weights["embed.weight"][tokens]) + weights["pos_embed.weight"][:n]
     for layer in range(config.n_layers):
         at = f"blocks.{layer}"
-        own = f"blocks.{layer % config.layers_per_step}" if config.looped else at
+        own = f"blocks.{first_use(config, layer)}"
+        if config.loop == "injected" and layer % config.layers_per_step == 0:
+            step = config.step_of(layer)
+            if step <= 1:
+                injected = x
+            x = x + injected @ weights["loop.mix.weight"].T * (0 < step < config.n_steps - 1)
         x = hook(f"{at}.hook_resid_pre", x)
         qkv = affine(norm(x, f"{own}.ln1"), f"{own}.attn.qkv").view(n, 3, config.n_heads, -1)
         q, k, v = (hook(f"{at}.attn.hook_{part}", qkv[:, i]) for i, part in enumerate("qkv"))
@@ -67,6 +93,8 @@ def reference_logits(config, weights, tokens, hook=no_hook, value_matrix=None):
         if layer in config.memory_layers:
             x = hook(f"{at}.hook_resid_pre_memory", x)
             first = config.memory_layers[0] if config.shared_memory else layer
-            x = x + read_memory(x, layer, f"blocks.{first}.memory")
+            x = x + (read_product_keys if config.memory else read_memory)(
+                x, layer, f"blocks.{first}.memory"
+            )
         x = hook(f"{at}.hook_resid_post", x)
     return norm(x, "ln_final")[-1] @ weights["embed.weight"].T

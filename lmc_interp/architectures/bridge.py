@@ -65,7 +65,8 @@ class Bridge(TransformerBridge):
         return super().forward(*args, **kwargs)
 
     def hooks(self, fwd_hooks: Any = (), *args: Any, **kwargs: Any) -> Any:
-        refuse_attribution(self.original_model.config, fwd_hooks)
+        model: Any = self.original_model
+        refuse_attribution(model.config, fwd_hooks)
         return super().hooks(fwd_hooks, *args, **kwargs)
 
     def run_with_cache(self, *args: Any, **kwargs: Any) -> Any:

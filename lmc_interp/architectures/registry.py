@@ -23,7 +23,7 @@ def register(name: str, config: Config | type[Memory] | type[Loop]) -> None:
             raise ValueError(f"{name!r} already names another config. Choose a new name.")
     elif isinstance(config, type) and issubclass(config, Memory | Loop):
         earlier = _PARTS.get(name, config)
-        if (earlier.__module__, earlier.__qualname__) != (config.__module__, config.__qualname__):
+        if earlier.__qualname__ != config.__qualname__:
             raise ValueError(f"{name!r} already names {earlier.__name__}. Choose a new name.")
         _PARTS[name] = config
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -152,7 +152,7 @@ class Pairs:
         return Pairs(self.recipient[rows], self.donor[rows])
 
 
-QueriesLike = Queries | str | Sequence[str | tuple[str, ...]] | Tensor
+QueriesLike = Queries | str | Sequence[str | tuple[str, ...]] | Tensor | Mapping[str, Any]
 
 
 def token_tensor(source: QueriesLike, kg: KnowledgeGraph | None) -> Int[Tensor, "query pos"]:

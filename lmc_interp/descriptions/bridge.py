@@ -103,7 +103,8 @@ def _hook_points(
     by_module: dict[nn.Module, list[str]] = {}
     for name, module in bridge.hook_dict.items():
         by_module.setdefault(module, []).append(name)
-    points, aliases, refused = {}, {}, {}
+    points, refused = {}, {}
+    aliases: dict[str, str] = {}
     for module, names in by_module.items():
         # The classic names say what an activation is; "hook_in" and "hook_out" do not.
         classic = [name for name in names if not name.endswith(("hook_in", "hook_out"))] or names[

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from lmc_interp.descriptions.description import Description
-from lmc_interp.descriptions.layer_parts import guessed_parts, mapped_parts
+from lmc_interp.descriptions.layer_parts import guessed_parts, listed_layers, mapped_parts
 from lmc_interp.descriptions.traced import describe_traced, forward_of
 from lmc_interp.descriptions.tracing import trace
 
@@ -36,8 +36,7 @@ def describe_hugging_face(model: Any) -> Description:
             lambda layer, _: mapped_parts(blocks[layer.path], layer.path),
         )
     else:
-        classes = model._no_split_modules or ()
-        paths = {call.path for call in run.calls if type(call.module).__name__ in classes}
+        paths = listed_layers(model, run.calls, run)
         if not paths:
             raise ValueError(f"No layers were found in {name}. Name one with `looped`.")
         description = describe_traced(model, forward, run, paths, guessed_parts)
@@ -54,6 +53,7 @@ def _mapped_stacks(model: nn.Module) -> dict[str, Any]:
     for name in (kind.__name__ for kind in type(model).__mro__):
         if name in SUPPORTED_ARCHITECTURES:
             cfg = build_bridge_config_from_hf(deepcopy(model.config), name, name, torch.float32)
-            entries = SUPPORTED_ARCHITECTURES[name](cfg).component_mapping.values()
+            adapter: Any = SUPPORTED_ARCHITECTURES[name](cfg)
+            entries = adapter.component_mapping.values()
             return {entry.name: entry for entry in entries if entry.is_list_item}
     return {}

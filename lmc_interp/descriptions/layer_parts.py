@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lmc_interp.descriptions.tracing import Called
-from lmc_interp.modules import is_norm
+from torch import nn
+
+from lmc_interp.descriptions.tracing import Called, Trace
+from lmc_interp.modules import is_norm, module_at
 
 _NAMES_IN_A_MAP = {
     **{role: f"attn.{role}" for role in ("q", "k", "v", "qkv", "o")},
@@ -89,6 +91,18 @@ def guessed_parts(layer: Called, within: Sequence[Called]) -> LayerParts:
         if holds_them_all and parent != layer.path and not any(c.is_within(parent) for c in inside):
             roles["mlp"] = parent
     return LayerParts(roles, lesioned)
+
+
+def listed_layers(model: nn.Module, calls: Sequence[Called], run: Trace) -> list[str]:
+    """The members of the list of modules that makes the most of these calls."""
+    by_list: dict[str, list[str]] = {}
+    for call in calls:
+        parent = call.path.rpartition(".")[0]
+        is_listed = isinstance(module_at(model, parent), nn.ModuleList | nn.Sequential)
+        if is_listed and call.output.shape[:-1] == run.tokens.shape:
+            by_list.setdefault(parent, []).append(call.path)
+    busiest = max(by_list, key=lambda path: sum(c.is_within(path) for c in calls), default=None)
+    return [] if busiest is None else by_list[busiest]
 
 
 def attention_modules(path: str, within: Sequence[Called]) -> list[str]:

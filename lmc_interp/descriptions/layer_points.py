@@ -71,7 +71,7 @@ def _projections(
 
 
 def _missing(number: int, roles: Roles, points: Mapping[str, Point]) -> dict[str, str]:
-    reasons = {}
+    reasons: dict[str, str] = {}
     if "attn" in roles:
         layout = "the layout of its attention's projections is not one that we know"
         reasons |= {f"attn.hook_{role}": layout for role in "qkv"}

@@ -5,14 +5,14 @@ from dataclasses import replace
 from torch import nn
 
 from lmc_interp.descriptions.description import Description, Point
-from lmc_interp.descriptions.layer_parts import attention_modules, guessed_parts
+from lmc_interp.descriptions.layer_parts import attention_modules, guessed_parts, listed_layers
 from lmc_interp.descriptions.traced import Readout, calls_of, describe_traced, forward_of
-from lmc_interp.descriptions.tracing import Called, trace
+from lmc_interp.descriptions.tracing import trace
 from lmc_interp.modules import module_at
 
 
 def describe_looped(model: nn.Module, repeating: str, readout: Readout | None) -> Description:
-    """Each call of the module is a step. Its layers are those that it holds, or else itself."""
+    """Each call of the module is a step. Its layers are the attention layers that it lists, or itself."""
     forward, module = forward_of(model, readout), module_at(model, repeating)
     run = trace(model, forward)
     path = next((call.path for call in run.calls if call.module is module), None)
@@ -22,7 +22,9 @@ def describe_looped(model: nn.Module, repeating: str, readout: Readout | None) -
     step, within = steps[0]
     if step.output.shape[:-1] != run.tokens.shape:
         raise ValueError(f"{repeating} does not give a tensor of [batch, pos, features].")
-    inner = _inner_layers(model, step, within)
+    inner = listed_layers(model, within, run)
+    if len(inner) < 2 or any(len(attention_modules(layer, within)) != 1 for layer in inner):
+        inner = []
     description = describe_traced(model, forward, run, inner or [path], guessed_parts)
     per_step = description.n_layers // len(steps)
     points, axes = dict(description.points), {"d_model": step.d_out}
@@ -33,18 +35,3 @@ def describe_looped(model: nn.Module, repeating: str, readout: Readout | None) -
         points[leaving] = Point(leaving, path, axes, last, "output", during)
     # With padding on the right, no model needs to be told its positions.
     return replace(description, points=points, layers_per_step=per_step, padding="right")
-
-
-def _inner_layers(model: nn.Module, step: Called, within: list[Called]) -> list[str]:
-    """The members of a list in the module, if there are several and each has one attention."""
-    by_list: dict[str, list[str]] = {}
-    for call in within:
-        parent = call.path.rpartition(".")[0]
-        if (
-            isinstance(module_at(model, parent), nn.ModuleList | nn.Sequential)
-            and call.output.shape == step.output.shape
-            and len(attention_modules(call.path, within)) == 1
-        ):
-            by_list.setdefault(parent, []).append(call.path)
-    longest = max(by_list.values(), key=len, default=[])
-    return longest if len(longest) > 1 else []

@@ -1,7 +1,7 @@
 """The description of one of our transformers, with any parts that a user wrote."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, get_args
 
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
@@ -34,7 +34,7 @@ def describe_native(model: Transformer) -> Description:
             points[name] = Point(name, path, axes, layer, stage=stage_of.get(child, 0))
     matrices = {
         component: found
-        for component in ("mlp", "memory")
+        for component in get_args(Component)
         if (found := _matrices(model, modules, points, component))
     }
     if config.has_memory and "memory" not in matrices:

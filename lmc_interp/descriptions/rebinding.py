@@ -77,7 +77,7 @@ class Rebinder:
 
     def _function(self, value: FunctionType) -> FunctionType:
         before = (*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__)
-        after = (*map(self._cell, before[:-2]), *map(self, before[-2:]))
+        after: tuple[Any, ...] = (*map(self._cell, before[:-2]), *map(self, before[-2:]))
         if all(a is b for a, b in zip(after, before, strict=True)):
             return value
         *cells, defaults, keyword_defaults = after

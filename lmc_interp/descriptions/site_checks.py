@@ -44,6 +44,9 @@ def _writes_take_effect(trial: Trial, points: Points, plain: Observed) -> Refusa
     """What is written at a point reaches the next layer. NaN gets there even through zero weights."""
 
     def takes_effect(point: Point) -> bool:
+        own = plain.values[point.name]
+        if not own.is_floating_point() and not own.any():
+            return True  # No other index is known to be valid.
         until = None if point.layer is None else _resid_pre(points, point.layer + 1)
         seen = trial.observe((), {point: _spoiled}, until=until)
         if until is not None:
@@ -106,9 +109,7 @@ def _resid_pre(points: Points, layer: int) -> Point | None:
 
 
 def _spoiled(activation: Tensor) -> Tensor:
-    if activation.is_floating_point():
-        return torch.full_like(activation, torch.nan)
-    return (activation == 0).to(activation)  # Another valid index at every place.
+    return torch.full_like(activation, torch.nan if activation.is_floating_point() else 0)
 
 
 def _states(seen: Observed, layer: int) -> list[Tensor]:

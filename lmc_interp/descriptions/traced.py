@@ -43,7 +43,7 @@ def describe_traced(
     """Each call of one of these modules is a layer."""
     found = list(calls_of(run.calls, layer_paths))
     repeats, calls_so_far = len(found) > len({layer.path for layer, _ in found}), Counter[str]()
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     layers, lesioned, matrices, most_heads = [], [], {}, 1
     points: dict[str, Point] = {}

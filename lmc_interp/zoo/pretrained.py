@@ -1,6 +1,7 @@
 """Hugging Face models, by hub name or folder."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,7 +27,7 @@ def load_pretrained(source: str | Path, device: str | torch.device, dtype: torch
     name = str(Path(source).expanduser()) if Path(source).expanduser().is_dir() else str(source)
     try:
         with torch.inference_mode(False):
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 name,
                 dtype=dtype,
                 use_safetensors=True,
@@ -37,6 +38,7 @@ def load_pretrained(source: str | Path, device: str | torch.device, dtype: torch
         raise FileNotFoundError(
             f"{source} is no checkpoint here, and did not load as a Hugging Face model: {error}"
         ) from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):  # Transformers would draw them at random.
         raise ValueError(
             f"{source} lacks {len(missing):,} weights of a causal language model, such as "

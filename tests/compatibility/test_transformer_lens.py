@@ -12,6 +12,7 @@ from transformer_lens.tools.analysis.attribution_patching import (
     EdgeAttributionConfig,
     Node,
     attribution_patch,
+    cache_activation_and_gradient,
     faithfulness,
 )
 from transformer_lens.tools.analysis.direct_logit_attribution import direct_logit_attribution
@@ -115,7 +116,8 @@ def test_direct_logit_attribution_sums_to_the_logit_difference(model, unit):
         (Node("attn_head_out", position=2, layer=1, head=1), Site("head", layer=1, pos=2, head=1)),
     ],
 )
-def test_attribution_patching_is_the_slope_of_a_real_patch(model, pairs, node, site):
+def test_attribution_patching_is_the_slope_of_a_real_patch(loop, pairs, node, site):
+    model = loop
     result = attribution_patch(model, pairs.donor.tokens, pairs.recipient.tokens, gap)
     own, donated = (li.run(model, q, record=site)[site] for q in (pairs.recipient, pairs.donor))
     nudged = [li.run(model, pairs.recipient, patch(site, own.lerp(donated, t))) for t in (0, 1e-7)]
@@ -133,6 +135,20 @@ def test_edges_are_right_without_a_memory_and_refused_with_one(lmc, loop, pairs)
         attribution_patch(lmc, clean, corrupt, gap, edges)
     with pytest.raises(NotImplementedError, match="no node for the memory"):
         faithfulness(lmc, clean, corrupt, gap, [])
+
+
+def test_no_graph_without_the_memory_is_scored(lmc, pairs):
+    clean, corrupt = pairs.donor.tokens[:1], pairs.recipient.tokens[:1]
+    caches = [lmc.run_with_cache(tokens)[1] for tokens in (clean, corrupt)]
+    for call in (
+        lambda: attribution_patch(lmc, clean, corrupt, gap),
+        lambda: attribution_patch(li.to_bridge(lmc).eval(), clean, corrupt, gap),
+        lambda: patching.get_act_patch_direct_path(lmc, corrupt, *caches, gap, 0, 0),
+    ):
+        with pytest.raises(NotImplementedError, match="no node for the memory"):
+            call()
+    read = "blocks.2.memory.hook_out"
+    assert cache_activation_and_gradient(lmc, corrupt, gap, [read]).gradients[read].any()
 
 
 def test_das_learns_a_subspace_that_works_in_our_patch(shipped):

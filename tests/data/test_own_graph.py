@@ -7,9 +7,9 @@ import torch
 import lmc_interp as li
 from lmc_interp import Fact
 from lmc_interp.cli import main
-from lmc_interp.training.batches import Batches, Packing
+from lmc_interp.training.batches import Batches, Packing, unpacked
 from lmc_interp.training.objective import Objective
-from tests.helpers import close, last_logits, lively, tiny_config, tiny_graph, unpacked
+from tests.helpers import close, last_logits, lively, tiny_config, tiny_graph
 
 
 def uneven_triples():

@@ -6,13 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import lmc_interp as li
 from lmc_interp import ALL, Site, patch
 from lmc_interp.descriptions.views import view_of
 from lmc_interp.engine.shortcuts import shortcuts_of
-from tests.families import FAMILIES, WORDS, tiny_model, tiny_tokenizer
+from tests.families import FAMILIES, WORDS, as_queries, tiny_bridge, tiny_model, tiny_tokenizer
 from tests.helpers import close, differ, is_hooked, weights_hash
 from tests.plain_hooks import SITES, Plain
 
@@ -23,11 +22,6 @@ DONORS = [[5, 9, 40, 17, 11], [13, 21, 33]]
 FACT = li.Fact("w9", "w5 {} w12", "w20")
 TOLERANCE = 2e-4
 PAGE = Path(__file__).parents[2] / "docs/other-models.md"
-
-
-def as_queries(model, rows):
-    first, *rest = (li.queries(model, torch.tensor(row)) for row in rows)
-    return sum(rest, first)
 
 
 def last_logits(plain, changes_of=lambda row: ()):
@@ -159,20 +153,12 @@ def test_a_hugging_face_model(name):
     assert not is_hooked(inner)
 
 
-def bridge_of(name):
-    inner = tiny_model(name, "eager")
-    architecture, tokenizer = type(inner).__name__, tiny_tokenizer()
-    return build_bridge_from_module(
-        inner, architecture, hf_config=inner.config, tokenizer=tokenizer
-    )
-
-
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_bridge(name):
     if documented(name)[1] == "the model":
         with pytest.raises(ValueError, match=r"Unsupported architecture|one stack of `blocks`"):
-            li.run(bridge_of(name), WORDS[5])
+            li.run(tiny_bridge(name), WORDS[5])
     else:
         # On these bridges, TransformerLens puts "hook_embed" after a norm or a scale.
         plain = Plain(name, embeds_late=name in ("bloom", "granite"))
-        assert refusals(bridge_of(name), plain) == documented(name)[1]
+        assert refusals(tiny_bridge(name), plain) == documented(name)[1]

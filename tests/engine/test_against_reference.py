@@ -11,8 +11,9 @@ from lmc_interp import Site
 from lmc_interp.descriptions.views import view_of
 from lmc_interp.interventions.deltas import Origin, Terms, WeightDelta
 from lmc_interp.sites import COMPONENTS
-from tests.helpers import close, lively, tiny_graph
-from tests.reference import reference_logits
+from tests import own_parts  # noqa: F401 - It registers them.
+from tests.helpers import close, drawn_planning, lively, tiny_graph
+from tests.reference import first_use, reference_logits
 
 KG = tiny_graph()
 BACKBONE = ["resid", "resid_pre", "resid_mid", "attn", "head", "q", "k", "v", "mlp", "neuron"]
@@ -32,17 +33,21 @@ class Case:
 
 @st.composite
 def configs(draw):
-    n_experts = draw(st.sampled_from([0, 1, 3, 6]))
+    memory = draw(st.sampled_from([None, None, None, "product-keys"]))
+    loop = draw(st.sampled_from([None, None, None, "injected"]))
+    n_experts = 9 if memory else draw(st.sampled_from([0, 1, 3, 6]))
     return li.Config(
         d_model=8,
         n_heads=draw(st.sampled_from([1, 2])),
         mlp_ratio=2,
         layers_per_step=draw(st.integers(1, 2)),
-        n_steps=draw(st.integers(2, 3)),
+        n_steps=draw(st.integers(3, 4) if loop else st.integers(2, 3)),
         looped=draw(st.booleans()),
         n_experts=n_experts,
         top_k=draw(st.integers(1, min(max(n_experts, 1), 3))),
-        d_expert=draw(st.sampled_from([5, 8])),
+        d_expert=1 if memory else draw(st.sampled_from([5, 8])),
+        memory=memory,
+        loop=loop,
         shared_memory=draw(st.booleans()),
         bias=draw(st.booleans()),
         activation=draw(st.sampled_from(["gelu", "gelu_new"])),
@@ -78,7 +83,12 @@ def draw_positions(draw, queries):
 
 def draw_patch(draw, model, weights, queries):
     config, n = model.config, len(queries)
-    component = draw(st.sampled_from([*BACKBONE, "pattern", *MEMORY * bool(config.n_experts)]))
+    absent = (
+        MEMORY if not config.n_experts else ["router", "expert_hidden"] if config.memory else []
+    )
+    component = draw(
+        st.sampled_from([c for c in (*BACKBONE, "pattern", *MEMORY) if c not in absent])
+    )
     existing = list(config.memory_layers if component in MEMORY else range(config.n_layers))
     layer, layers = draw_index(draw, existing, n)
     pos, positions = draw_positions(draw, queries)
@@ -132,7 +142,7 @@ def draw_expert_change(draw, model, weights, queries):
     expert, experts = draw_index(draw, list(range(config.n_experts)), len(queries))
     step = draw(st.none() | st.integers(0, config.n_steps - 2))
     pos, positions = draw_positions(draw, queries)
-    kind = draw(st.sampled_from(["zero", "reroute", "force"]))
+    kind = "zero" if config.memory else draw(st.sampled_from(["zero", "reroute", "force"]))
     intervention = li.suppress(expert, step=step, pos=pos, reroute=kind == "reroute")
     if kind == "force":
         intervention = li.force(expert, step=step, pos=pos)
@@ -180,7 +190,7 @@ def draw_delta(draw, model, weights, queries):
     def same_matrix(first, second):
         if in_memory:
             return config.shared_memory or first == second
-        return first == second or (config.looped and (first - second) % config.layers_per_step == 0)
+        return first_use(config, first) == first_use(config, second)
 
     def value_matrix(row, layer, kind, p, matrix):
         here = p in [chosen % len(queries[row]) for chosen in positions[row]]
@@ -223,7 +233,7 @@ def expected_logits(config, weights, queries, cases):
     return torch.stack([one(row) for row in range(len(queries))])
 
 
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@settings(max_examples=400, deadline=None, derandomize=True, database=None)
 @given(configs(), st.data())
 def test_run_applied_and_sweep_equal_the_reference(config, data):
     model = lively(config, KG)
@@ -236,7 +246,7 @@ def test_run_applied_and_sweep_equal_the_reference(config, data):
     interventions = [case.intervention for case in cases]
     expected = expected_logits(config, weights, queries, cases)
 
-    with li.memory_budget(data.draw(st.sampled_from([0.005, 256]))):
+    with drawn_planning(data):
         close(li.run(model, names(queries), *interventions).answer_logits, expected)
         cells = {"all": interventions, "none": None, "first": interventions[0]}
         grid = li.sweep(

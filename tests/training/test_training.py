@@ -6,11 +6,11 @@ import torch
 
 import lmc_interp as li
 from lmc_interp.cli import main
-from lmc_interp.training.batches import Batches, Packing
+from lmc_interp.training.batches import Batches, Packing, unpacked
 from lmc_interp.training.muon import StackedMuon
 from lmc_interp.training.objective import Objective
 from lmc_interp.training.recipe import read_recipe
-from tests.helpers import RECIPE, close, is_hooked, last_logits, unpacked, weights_hash
+from tests.helpers import RECIPE, close, is_hooked, last_logits, weights_hash
 
 TOML = """
 model = "loop"
