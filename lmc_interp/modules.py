@@ -7,14 +7,17 @@ from torch import nn
 
 def all_modules(root: nn.Module) -> list[nn.Module]:
     """Every module once, in a fraction of the time of `modules()`, which builds their names."""
-    found: list[Any] = [root]
-    seen = {id(root), id(None)}
-    for module in found:
-        for child in module._modules.values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
-    return found
+    found: dict[Any, None] = {}
+    level: list[Any] = [root]
+    while level:
+        found |= dict.fromkeys(level)
+        level = [
+            m
+            for parent in level
+            for m in parent._modules.values()
+            if m not in found and m is not None
+        ]
+    return list(found)
 
 
 def module_at(root: nn.Module, path: str) -> nn.Module:

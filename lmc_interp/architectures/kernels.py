@@ -22,7 +22,7 @@ def affine(
     if (
         _HAS_ONEDNN
         and not torch.is_grad_enabled()
-        and x.numel() * len(weight) >= _LEAST_ONEDNN_WORK
+        and x.numel() * weight.shape[0] >= _LEAST_ONEDNN_WORK
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and torch.backends.mkldnn.enabled

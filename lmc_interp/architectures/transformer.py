@@ -27,6 +27,7 @@ from lmc_interp.architectures.parts import Loop
 from lmc_interp.architectures.registry import get_config, get_part
 from lmc_interp.architectures.watching import HookPoint
 from lmc_interp.architectures.weights import (
+    Use,
     Weights,
     check_shapes,
     holders,
@@ -81,11 +82,14 @@ class Transformer(LensModel):
         self.ln_final = LayerNorm(config.d_model)
         self.unembed = Unembed(self.cfg.d_vocab, config.d_model)
 
-        ties = stored_names(self, config, self.loop.weights_of)
-        built = {name: w for name, w in self.stored_weights().items() if ties[name] == name}
+        uses = list(holders(self))
+        ties = stored_names(uses, config, self.loop.weights_of)
+        built = {name: kept[key] for name, kept, key in uses if ties[name] == name}
         weights = initial_weights(built, config, seed) if weights is None else weights
         check_shapes(weights, built)
-        self._tie({name: _like(built[name], weight) for name, weight in weights.items()}, ties)
+        self._tie(
+            uses, {name: _like(built[name], weight) for name, weight in weights.items()}, ties
+        )
         self.setup()
         self.hook_aliases = step_aliases(config, self.hook_dict)
         self._as_built = _structure(all_modules(self))
@@ -218,7 +222,10 @@ class Transformer(LensModel):
 
     def stored_weights(self) -> dict[str, Tensor]:
         """Each parameter and buffer once, under the name of its first use."""
-        return dict(self.named_parameters()) | dict(self.named_buffers())
+        first_uses: dict[int, tuple[str, Tensor]] = {}
+        for name, kept, key in holders(self):
+            first_uses.setdefault(id(kept[key]), (name, kept[key]))
+        return dict(first_uses.values())
 
     def copy_weights(self) -> dict[str, Tensor]:
         """A detached copy of each weight, once."""
@@ -276,9 +283,9 @@ class Transformer(LensModel):
         is_token = queries.is_token if mask is None else queries.is_token & mask.to(tokens).bool()
         return self.arrange(tokens, is_token)
 
-    def _tie(self, weights: Weights, ties: Mapping[str, str]) -> None:
+    def _tie(self, uses: list[Use], weights: Weights, ties: Mapping[str, str]) -> None:
         """Put each weight into every module that uses it. `ties` has its name for each use."""
-        for name, kept, key in holders(self):
+        for name, kept, key in uses:
             kept[key] = weights[ties[name]]
         self.cfg.device, self.cfg.dtype = str(self.device), self.dtype
 
@@ -287,7 +294,7 @@ class Transformer(LensModel):
         first_uses: dict[int, str] = {}
         ties = {n: first_uses.setdefault(id(kept[key]), n) for n, kept, key in holders(self)}
         super()._apply(*args, **kwargs)
-        self._tie(self.stored_weights(), ties)
+        self._tie(list(holders(self)), self.stored_weights(), ties)
         return self
 
 
@@ -313,7 +320,7 @@ def _like(built: Tensor, weight: Tensor) -> Tensor:
 
 def _structure(modules: list[nn.Module]) -> tuple[list[nn.Module], int]:
     """The modules, and how many distinct parameters they hold."""
-    return modules, len({id(p) for module in modules for p in module._parameters.values()})
+    return modules, len({id(p) for m in modules if m._parameters for p in m._parameters.values()})
 
 
 def _signature(module: nn.Module) -> tuple[str, Config | None]:

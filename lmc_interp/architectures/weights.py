@@ -1,6 +1,6 @@
 """Which weights are shared, and their first values. Buffers count as weights."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from lmc_interp.architectures.config import Config
 INIT_STD = 0.02
 
 Weights = Mapping[str, Tensor]
+# A weight's full name, and the dict and the key under which its module keeps it.
+Use = tuple[str, dict[str, Any], str]
 
 
-def holders(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each use of a weight: its full name, and the dict and key under which its module keeps it."""
+def holders(model: nn.Module) -> Iterator[Use]:
+    """Each use of each weight."""
     for path, module in model.named_modules():
         for kept in (module._parameters, module._buffers):
             for key, weight in kept.items():
@@ -23,7 +25,7 @@ def holders(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
 
 
 def stored_names(
-    model: nn.Module, config: Config, weights_of: Callable[[int], int]
+    uses: Iterable[Use], config: Config, weights_of: Callable[[int], int]
 ) -> dict[str, str]:
     """For each use of a weight, the name under which it is kept: that of its first use."""
     numbers = [weights_of(step) for step in range(config.n_steps)]
@@ -40,10 +42,7 @@ def stored_names(
         return f"blocks.{config.layers_of(numbers.index(numbers[step]))[within]}.{rest}"
 
     by_tensor: dict[int, str] = {}  # A user's part may tie two of its own weights.
-    return {
-        name: by_tensor.setdefault(id(kept[key]), first_use(name))
-        for name, kept, key in holders(model)
-    }
+    return {name: by_tensor.setdefault(id(kept[key]), first_use(name)) for name, kept, key in uses}
 
 
 def is_in_own_part(name: str, config: Config) -> bool:

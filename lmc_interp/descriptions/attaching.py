@@ -2,8 +2,8 @@
 
 import sys
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -47,9 +47,10 @@ class WrongShape(ValueError):
         self.point = point
 
 
-@contextmanager
-def attached(twin: Twin, hooks: Sequence[Hook], batch: Sequence[int]) -> Iterator[Counter[Hook]]:
-    """Hooks for one call on [batch, pos] tokens. Gives how often each has fired."""
+def attach(
+    stack: ExitStack, twin: Twin, hooks: Sequence[Hook], batch: Sequence[int]
+) -> Counter[Hook]:
+    """Hooks for one call on [batch, pos] tokens, until the stack exits. Counts how often each fires."""
     fired, first_id = Counter[Hook](), next_rank()
     running: dict[str, int | None] = {}
     softmaxes: dict[str, dict[str, list[Change]]] = {}
@@ -62,20 +63,19 @@ def attached(twin: Twin, hooks: Sequence[Hook], batch: Sequence[int]) -> Iterato
         new = hook.function(_activation(point, tensor, tuple(batch)))
         return tensor if new is None else _written(point, tensor, new)
 
-    with ExitStack() as stack:
-        for hook in sorted(hooks, key=lambda hook: hook.rank):
-            point, change = hook.point, partial(changed, hook)
-            if point.side in ("scores", "pattern"):
-                sides = softmaxes.setdefault(point.module, {"scores": [], "pattern": []})
-                sides[point.side].append(change)
-            else:
-                stack.enter_context(_register(twin[point.module], hook, change, first_id))
-        for path, sides in softmaxes.items():
-            wrapper = partial(with_softmax_hooked, sides["scores"], sides["pattern"])
-            stack.enter_context(twin.wrapping(path, wrapper))
-        for path in {hook.point.during[0] for hook in hooks if hook.point.during is not None}:
-            _follow_calls(stack, twin[path], path, running)
-        yield fired
+    for hook in sorted(hooks, key=lambda hook: hook.rank):
+        point, change = hook.point, partial(changed, hook)
+        if point.side in ("scores", "pattern"):
+            sides = softmaxes.setdefault(point.module, {"scores": [], "pattern": []})
+            sides[point.side].append(change)
+        else:
+            stack.enter_context(_register(twin[point.module], hook, change, first_id))
+    for path, sides in softmaxes.items():
+        wrapper = partial(with_softmax_hooked, sides["scores"], sides["pattern"])
+        stack.enter_context(twin.wrapping(path, wrapper))
+    for path in {hook.point.during[0] for hook in hooks if hook.point.during is not None}:
+        _follow_calls(stack, twin[path], path, running)
+    return fired
 
 
 def first_of(output: Any) -> Any:

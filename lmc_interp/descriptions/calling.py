@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from lmc_interp.descriptions.attaching import Hook, attached
+from lmc_interp.descriptions.attaching import Hook, attach
 from lmc_interp.descriptions.description import Description
 from lmc_interp.descriptions.twin import Twin
 
@@ -35,7 +35,8 @@ def call(
     A hook that does not fire exactly once is an error: it would be a wrong result otherwise.
     """
     try:
-        with attached(twin, hooks, tokens.shape) as fired, counting_layers(twin, description):
+        with ExitStack() as stack, counting_layers(twin, description):
+            fired = attach(stack, twin, hooks, tokens.shape)
             logits = description.forward(twin.root, tokens, is_token)
     except Stop:
         return None

@@ -145,6 +145,7 @@ class Description:
         has_coda: Whether what follows the last layer needs the whole query.
         layer_outputs: The length of the tuple that a layer returns; 0 for the bare residual.
         is_trusted: Whether the library wrote all of the model, so that nothing needs checking.
+        uses: Every name of each parameter, if the modules are known to form a plain tree.
         refused: Why a hook name is no site, or why "lens", "weights", "mlp" or "memory" (their
             edits) cannot be had.
     """
@@ -175,6 +176,7 @@ class Description:
     has_coda: bool = False
     layer_outputs: int = 0
     is_trusted: bool = False
+    uses: Mapping[str, tuple[str, ...]] | None = None
     refused: Mapping[str, str] = field(default_factory=dict)
 
     @property

@@ -66,6 +66,7 @@ def describe_native(model: Transformer) -> Description:
         unembedding="unembed.weight",
         stages=stages if _is_a_chain_of_stages(model) else (),
         is_trusted=model.is_stock(),
+        uses=_uses(model) if model.is_stock() else None,
         refused=refused,
     )
 
@@ -87,6 +88,13 @@ def _hooked_modules(model: Transformer, modules: Modules) -> dict[str, str]:
         if path in modules:
             hooked.setdefault(f"{path}.hook_out", path)
     return hooked
+
+
+def _uses(model: Transformer) -> dict[str, tuple[str, ...]]:
+    names: dict[int, list[str]] = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(weight), []).append(name)
+    return {name: tuple(same) for same in names.values() for name in same}
 
 
 def _is_a_chain_of_stages(model: Transformer) -> bool:

@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from lmc_interp.descriptions.attaching import READS, Hook, attached, first_of
+from lmc_interp.descriptions.attaching import READS, Hook, attach, first_of
 from lmc_interp.descriptions.calling import Stop, running_layers
 from lmc_interp.descriptions.description import Description, Point
 from lmc_interp.descriptions.twin import Twin
@@ -114,7 +114,7 @@ class Trial:
         hooks = [Hook(point, write) for point, write in (writes or {}).items()]
         hooks += [Hook(p, partial(keep, p), READS) for p in (*record, until) if p is not None]
         with ExitStack() as stack, suppress(Stop):
-            stack.enter_context(attached(self.twin, hooks, self.tokens.shape))
+            attach(stack, self.twin, hooks, self.tokens.shape)
             if with_streams:
                 self._follow_streams(stack, seen.streams)
             seen.logits = self.logits()

@@ -7,8 +7,8 @@ or other thread can catch it in a changed state.
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -28,8 +28,9 @@ class Twin:
     Args:
         model: The model, which is only read.
         weights: Tensors to use in place of some parameters, by name.
-        is_a_tree: Each module is reached from its one parent and in no other way. Then only
-            those that are changed need a copy, with their ancestors.
+        uses: For a model in which each module is reached from its one parent and in no other way:
+            every name of each parameter. Then only the modules that are changed need a copy,
+            with their ancestors.
         without_users_hooks: Otherwise those act as ever, and are handed their own modules.
         in_eval_mode: Otherwise each module keeps its mode.
     """
@@ -39,25 +40,29 @@ class Twin:
         model: nn.Module,
         weights: Mapping[str, Tensor] | None = None,
         *,
-        is_a_tree: bool = False,
+        uses: Mapping[str, Sequence[str]] | None = None,
         without_users_hooks: bool = False,
         in_eval_mode: bool = True,
     ) -> None:
         self._without_users_hooks, self._in_eval_mode = without_users_hooks, in_eval_mode
+        self._is_whole = without_users_hooks or uses is None
         self._copies: dict[int, Any] = {
             id(weight_at(model, name)): weight for name, weight in (weights or {}).items()
         }
-        self._own: set[int] = set()
-        self._is_whole = bool(weights) or without_users_hooks or not is_a_tree
+        self._own: set[nn.Module] = set()
         self._copy(all_modules(model) if self._is_whole else [model])
         self.root: nn.Module = self._copies[id(model)]
+        if uses is not None and not self._is_whole:
+            for name, weight in (weights or {}).items():
+                for path, _, key in (use.rpartition(".") for use in uses[name]):
+                    vars(self[path])["_parameters"][key] = weight
 
     def __getitem__(self, path: str) -> nn.Module:
         """The twin's own module at a path, which is safe to change."""
         module: Any = self.root
         for name in path.split(".") if path else ():
             child = module._modules[name]
-            if id(child) not in self._own:
+            if child not in self._own:
                 self._copy([child])
                 child = module._modules[name] = self._copies[id(child)]
             module = child
@@ -67,21 +72,22 @@ class Twin:
         """The module at a path, which may be the model's own and must not be changed."""
         return module_at(self.root, path)
 
-    @contextmanager
-    def wrapping(self, path: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-        """Within the block, a module's `forward` is `wrapper(its_own_forward, *arguments)`."""
-        module = self[path]
-        own_forward = module.forward
-        vars(module)["forward"] = partial(wrapper, own_forward)
-        try:
-            yield
-        finally:
-            vars(module)["forward"] = own_forward
+    def wrapping(self, path: str, wrapper: Callable[..., Any]) -> ExitStack:
+        """Make a module's `forward` be `wrapper(its_own_forward, *arguments)`, until this exits."""
+        module, undo = self[path], ExitStack()
+        undo.callback(vars(module).update, forward=module.forward)
+        vars(module)["forward"] = partial(wrapper, module.forward)
+        return undo
+
+    def discard(self) -> None:
+        """Free its changed weights now. Modules form cycles, which are collected only now and then."""
+        for module in self._own:
+            vars(module).clear()
 
     def _copy(self, modules: list[nn.Module]) -> None:
         for module in modules:
             self._copies[id(module)] = blank = object.__new__(type(module))
-            self._own.add(id(blank))
+            self._own.add(blank)
         rebind = Rebinder(self._copies)
         for module in modules:
             state = vars(self._copies[id(module)])

@@ -58,7 +58,7 @@ class View:
 
     def twin(self, weights: Mapping[str, Tensor] | None = None, **options: bool) -> Twin:
         """A new twin, with these tensors in place of some parameters."""
-        return Twin(self.root, weights, is_a_tree=self.description.is_trusted, **options)
+        return Twin(self.root, weights, uses=self.description.uses, **options)
 
     @cached_property
     def plain_twin(self) -> Twin:

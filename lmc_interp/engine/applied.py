@@ -6,7 +6,7 @@ of a thread that has a block open to a twin, and all others on their usual way.
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from inspect import signature
 from types import MethodType
@@ -15,13 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lmc_interp.descriptions.attaching import attached
+from lmc_interp.descriptions.attaching import attach
 from lmc_interp.descriptions.observers import EARLIER_FORWARD
+from lmc_interp.descriptions.view import View
 from lmc_interp.descriptions.views import Model, view_of
-from lmc_interp.engine.blocks import OPEN, AppliedBlock, blocks_on, entrances_of, masked_twin
+from lmc_interp.engine.blocks import OPEN, AppliedBlock, blocks_on, entrances_of
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.planner import check_outer_edits, run_donors
-from lmc_interp.engine.variant import Variant
+from lmc_interp.engine.variant import Variant, joined_masks, masked_weights
+from lmc_interp.modules import weight_at
 from lmc_interp.tasks.task import Task
 
 _CHANGING_DETOURS = threading.RLock()
@@ -93,10 +95,27 @@ def _call_twin(
         tokens, is_token, continues = _read_call(view.task, given | kwargs, view.device)
         hooks = [hook for block in blocks for hook in block.hooks(tokens, is_token, continues)]
         batch = tokens.shape
-    twin = masked_twin(view, [block.variant.masks for block in blocks], in_eval_mode=False)
+    twin = view.twin(_lesioned_weights(view, blocks), in_eval_mode=False)
+    # The hooks are never taken off: with gradient checkpointing, `backward` runs the twin again.
+    attach(ExitStack(), twin, hooks, batch)
     path = view.description.entrances[entrances_of(view).index(module)]
-    with attached(twin, hooks, batch):
+    try:
         return _usual_forward(twin[path])(*args, **kwargs)
+    finally:
+        for entrance in view.description.entrances:  # Or a cycle would keep its weights alive.
+            _remove_detour(twin[entrance])
+
+
+def _lesioned_weights(view: View, blocks: list[AppliedBlock]) -> dict[str, Tensor]:
+    """Made anew for gradients or once the weights have changed, but not for each token generated."""
+    masks = joined_masks(block.variant.masks for block in blocks)
+    if torch.is_grad_enabled():
+        return masked_weights(view, masks)
+    memo, weights = blocks[-1].view.memo, [weight_at(view.root, name) for name in masks]
+    state = [(w.data_ptr(), w.is_inference() or w._version) for w in weights]
+    if memo.get("lesioned", (None,))[0] != state:
+        memo["lesioned"] = state, masked_weights(view, masks)
+    return memo["lesioned"][1]
 
 
 def _read_call(

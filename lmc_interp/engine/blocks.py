@@ -9,12 +9,10 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from lmc_interp.descriptions.attaching import Hook, next_rank
-from lmc_interp.descriptions.twin import Twin
 from lmc_interp.descriptions.view import View
 from lmc_interp.engine.hooks import Recorded, acting, padded_offsets, targets_of
-from lmc_interp.engine.intervention import Masks
 from lmc_interp.engine.rows import Rows
-from lmc_interp.engine.variant import Variant, joined_masks, masked_weights
+from lmc_interp.engine.variant import Variant
 from lmc_interp.modules import module_at
 
 
@@ -84,8 +82,3 @@ def blocks_on(entrance: nn.Module) -> list[AppliedBlock]:
 def blocks_around(view: View) -> list[AppliedBlock]:
     """This thread's open blocks on a model."""
     return blocks_on(entrances_of(view)[0]) if OPEN else []
-
-
-def masked_twin(view: View, masks: Sequence[Masks], *, in_eval_mode: bool = True) -> Twin:
-    """A twin with some weights zeroed."""
-    return view.twin(masked_weights(view, joined_masks(masks)), in_eval_mode=in_eval_mode)

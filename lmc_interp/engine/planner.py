@@ -1,6 +1,7 @@
 """Cuts a call into passes that fit the memory budget, and picks how each is run."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import ceil
 
@@ -10,7 +11,7 @@ from tqdm.auto import tqdm
 from lmc_interp.data.queries import Queries
 from lmc_interp.descriptions.twin import Twin
 from lmc_interp.descriptions.view import View
-from lmc_interp.engine.blocks import blocks_around, masked_twin
+from lmc_interp.engine.blocks import blocks_around
 from lmc_interp.engine.budget import budget_in_numbers, may_cut_batches
 from lmc_interp.engine.call_pass import run_call
 from lmc_interp.engine.hooks import Recorded
@@ -20,7 +21,7 @@ from lmc_interp.engine.resumed_pass import run_resumed
 from lmc_interp.engine.rows import Rows
 from lmc_interp.engine.shortcuts import shortcuts_of
 from lmc_interp.engine.tree_pass import run_tree
-from lmc_interp.engine.variant import Variant, merged_edits
+from lmc_interp.engine.variant import Variant, joined_masks, masked_weights, merged_edits
 
 # Each token of a tree gathers its own keys, which stops paying on long queries.
 LONGEST_SHARED_QUERY = 32
@@ -60,21 +61,26 @@ def execute(
     wanted = max(VARIANTS_PER_BASELINE, capacity // len(queries))
     most = min(most_variants or n_variants, capacity, wanted)
     index, first = torch.arange(len(queries), device=view.device), 0
+    total = n_variants * len(queries)
     with tqdm(
-        total=n_variants * len(queries), unit="run", delay=PROGRESS_DELAY_SECONDS, leave=False
+        total=total,
+        unit="run",
+        delay=PROGRESS_DELAY_SECONDS,
+        leave=False,
+        disable=n_variants == 1 and total <= capacity,  # One pass has no progress to show.
     ) as progress:
         for batch in _batches(view, variants, ceil(n_variants / ceil(n_variants / most))):
             for variant in batch:
                 variant.check(queries, shortest)
                 check_outer_edits(view, variant)
-            with torch.set_grad_enabled(gradients):
-                twin = _twin_for(view, batch[0])
             whole = _needs_plain_calls(view, batch[0]) and not may_cut_batches()
-            for part in index.chunk(1 if whole else ceil(len(queries) / (capacity // len(batch)))):
-                rows, donated = Rows.of(queries, part), run_donors(view, batch, part)
-                job = Pass(view, twin, rows, batch, record, donated, needs_logits)
-                yield Piece(slice(first, first + len(batch)), rows, *run_pass(job, gradients))
-                progress.update(len(batch) * len(part))
+            parts = index.chunk(1 if whole else ceil(len(queries) / (capacity // len(batch))))
+            with _twin_for(view, batch[0]) as twin:
+                for part in parts:
+                    rows, donated = Rows.of(queries, part), run_donors(view, batch, part)
+                    job = Pass(view, twin, rows, batch, record, donated, needs_logits)
+                    yield Piece(slice(first, first + len(batch)), rows, *run_pass(job, gradients))
+                    progress.update(len(batch) * len(part))
             first += len(batch)
 
 
@@ -109,8 +115,9 @@ def run_donors(view: View, variants: list[Variant], index: torch.Tensor | None =
     for donors, places in wanted.items():
         everyone = torch.arange(len(donors), device=view.device)
         rows, plain = Rows.of(donors, everyone if index is None else index), Variant()
-        job = Pass(view, _twin_for(view, plain), rows, [plain], places, {}, needs_logits=False)
-        donated |= {place: values[0] for place, values in run_pass(job)[1].items()}
+        with _twin_for(view, plain) as twin:
+            _, recorded = run_pass(Pass(view, twin, rows, [plain], places, {}, needs_logits=False))
+        donated |= {place: values[0] for place, values in recorded.items()}
     return donated
 
 
@@ -120,9 +127,19 @@ def check_outer_edits(view: View, variant: Variant) -> None:
         merged_edits(view, (each.retargeted for each in outer + variant.all_interventions))
 
 
-def _twin_for(view: View, variant: Variant) -> Twin:
-    masks = [variant.all_masks, *(block.variant.masks for block in blocks_around(view))]
-    return masked_twin(view, masks) if any(masks) else view.plain_twin
+@contextmanager
+def _twin_for(view: View, variant: Variant) -> Iterator[Twin]:
+    """A twin with the variant's lesions, and those of any `applied` block around the call."""
+    masks = joined_masks([variant.all_masks, *(b.variant.masks for b in blocks_around(view))])
+    if not masks:
+        yield view.plain_twin
+        return
+    with torch.no_grad():
+        twin = view.twin(masked_weights(view, masks))
+    try:
+        yield twin
+    finally:
+        twin.discard()
 
 
 def _needs_plain_calls(view: View, variant: Variant) -> bool:

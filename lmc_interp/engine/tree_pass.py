@@ -6,15 +6,14 @@ variant resumes where it departs from the baseline, at those positions only, and
 departs costs nothing.
 """
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from lmc_interp.descriptions.attaching import Hook, attached
-from lmc_interp.descriptions.description import Stage
+from lmc_interp.descriptions.attaching import Hook, attach
 from lmc_interp.engine.action import Action, Targets
 from lmc_interp.engine.hooks import Recorded, acting, recording, targets_of
 from lmc_interp.engine.passes import Outcome, Pass
@@ -32,6 +31,13 @@ class _Planned:
 
 def run_tree(job: Pass) -> Outcome:
     """Run the model stage by stage, on the distinct token states only."""
+    with (
+        ExitStack() as detaching
+    ):  # Each point is reached once, so its hooks can stay till the end.
+        return _run_stages(job, detaching)
+
+
+def _run_stages(job: Pass, detaching: ExitStack) -> Outcome:
     rows, description = job.rows, job.view.description
     stages = description.stages
     if not job.needs_logits:
@@ -68,18 +74,15 @@ def run_tree(job: Pass) -> Outcome:
         hooks += [
             recording(p, rows, tree.offsets, recorded) for p in job.record if p.point.stage == index
         ]
-        _run_stage(job, tree, stage, hooks)
+        if hooks:
+            attach(detaching, job.twin, hooks, tree.state.shape[:2])
+        tree.state = getattr(job.twin.to_call(stage.module), stage.method)(tree.state, tree.layout)
     if not job.needs_logits:
         return None, recorded
     answers = tree.offsets.gather(2, (rows.lengths - 1).expand(len(job.variants), -1)[..., None])
     assert description.head is not None
     logits = job.twin.to_call(description.head)(tree.state[0]).index_select(0, answers.flatten())
     return logits.unflatten(0, answers.shape[:2]), recorded
-
-
-def _run_stage(job: Pass, tree: TokenTree, stage: Stage, hooks: list[Hook]) -> None:
-    with attached(job.twin, hooks, tree.state.shape[:2]) if hooks else nullcontext():
-        tree.state = getattr(job.twin.to_call(stage.module), stage.method)(tree.state, tree.layout)
 
 
 def _split_reached(job: Pass, tree: TokenTree, own: list[_Planned], router: str | None) -> None:

@@ -117,8 +117,9 @@ def write_model(
         "config": config,
         "history": asdict(model.history),
     }
-    weights = {name: _as(weight, dtype) for name, weight in model.stored_weights().items()}
-    for name, weight in model.stored_weights().items():
+    own = model.stored_weights()
+    weights = {name: _as(weight, dtype) for name, weight in own.items()}
+    for name, weight in own.items():
         if dtype is not None and not weights[name].isfinite().equal(weight.isfinite()):
             raise ValueError(f"{name} has values too large for {dtype}. Save a wider type.")
     parts: dict[str, store.Tensors] = {"weights": weights}

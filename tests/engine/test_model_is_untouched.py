@@ -1,11 +1,13 @@
 """No call changes the user's model, not even for a moment that Ctrl-C or a thread can see."""
 
+import gc
 import os
 import random
 import signal
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import nnsight
@@ -203,3 +205,44 @@ def test_nnsight_may_wrap_a_model_within_a_block(lmc):
     close(li.run(lmc, TOKENS, li.lesion("mlp")).answer_logits, expected)
     with li.applied(lmc, li.lesion("mlp")):
         close(last_logits(lmc, TOKENS), expected)
+
+
+def test_a_block_follows_the_weights_as_they_are_trained(any_model):
+    half = li.lesion("attention", fraction=0.5)
+    with li.applied(any_model, half), torch.no_grad():
+        before = own_logits(any_model)
+        for parameter in any_model.parameters():
+            parameter.mul_(1.5)
+        after = own_logits(any_model)
+    close(after, li.run(any_model, TOKENS, half).answer_logits, atol=1e-4)
+    differ(after, before)
+
+
+def test_gradient_checkpointing_reruns_the_interventions():
+    model, gradients = tiny_model("llama").train(), []
+    for switch in (model.activation_checkpointing_disable, model.activation_checkpointing_enable):
+        switch()
+        with li.applied(model, li.lesion("mlp", fraction=0.5), li.ablate(Site("head", head=1))):
+            loss = model(TOKENS, labels=TOKENS, use_cache=False).loss
+        model.zero_grad()
+        loss.backward()
+        gradients.append(model.model.layers[0].mlp.up_proj.weight.grad.clone())
+    close(*gradients, atol=1e-6)
+
+
+def test_lesioned_weights_are_freed_at_once(any_model, monkeypatch):
+    made, masked_fill = [], torch.Tensor.masked_fill
+
+    def noting(tensor, *args):
+        result = masked_fill(tensor, *args)
+        made.extend([weakref.ref(result)] if isinstance(tensor, torch.nn.Parameter) else [])
+        return result
+
+    monkeypatch.setattr(torch.Tensor, "masked_fill", noting)
+    gc.disable()
+    try:
+        works(any_model)[0]()
+        assert len(made) > 10
+        assert not any(weight() is not None for weight in made)
+    finally:
+        gc.enable()
