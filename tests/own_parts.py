@@ -1,4 +1,4 @@
-"""Parts and an intervention as a user writes them: those of the how-to, and two further memories."""
+"""Parts and an intervention as a user writes them: the how-to's, and two more memories."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A Hugging Face model under plain torch hooks, one query at a time. It uses none of the library."""
+"""A Hugging Face model under plain torch hooks, one query at a time. It uses no lmc_interp."""
 
 from contextlib import ExitStack
 from unittest import mock

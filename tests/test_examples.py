@@ -15,7 +15,9 @@ def python_blocks(page):
 
 
 WITH_CODE = [
-    pytest.param(page, marks=[pytest.mark.download] * ("boot_transformers" in "".join(blocks)))
+    pytest.param(
+        page, marks=[pytest.mark.download] if "openai-community" in "".join(blocks) else []
+    )
     for page in PAGES
     if (blocks := python_blocks(page))
 ]

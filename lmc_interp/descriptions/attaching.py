@@ -50,7 +50,7 @@ class WrongShape(ValueError):
 def attach(
     stack: ExitStack, twin: Twin, hooks: Sequence[Hook], batch: Sequence[int]
 ) -> Counter[Hook]:
-    """Hooks for one call on [batch, pos] tokens, until the stack exits. Counts how often each fires."""
+    """Hooks for a call on [batch, pos] tokens, until the stack exits. Counts their firings."""
     fired, first_id = Counter[Hook](), next_rank()
     running: dict[str, int | None] = {}
     softmaxes: dict[str, dict[str, list[Change]]] = {}

@@ -34,7 +34,9 @@ def describe_bridge(root: Any) -> Description:
     for number, block in enumerate(bridge.blocks):
         attn, mlp = (block._modules.get(part) for part in ("attn", "mlp"))
         body = block._modules[_WRAPPED]
-        layers.append(Layer(paths[block], paths[body], paths.get(mlp)))
+        o = None if attn is None else attn._modules.get("o")
+        tokenwise = tuple(paths[part] for part in (o, mlp) if part is not None)
+        layers.append(Layer(paths[block], paths[body], tokenwise))
         lesioned += [
             (group, paths[part])
             for group, part in {"attention": attn, "mlp": mlp}.items()

@@ -67,12 +67,13 @@ class Layer:
 
     Attributes:
         body: What is left out to skip the layer: the module itself, or the one that it wraps.
-        mlp: A module within it that treats each token on its own, if one is known.
+        tokenwise: Modules within it that treat each token on its own, and after which no token
+            attends to another in this layer: the MLP and attention's output projection.
     """
 
     module: str
     body: str
-    mlp: str | None = None
+    tokenwise: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

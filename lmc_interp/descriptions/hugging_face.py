@@ -45,7 +45,7 @@ def describe_hugging_face(model: Any) -> Description:
 
 
 def _mapped_stacks(model: nn.Module) -> dict[str, Any]:
-    """The adapter's entry for each list of layers, by that list's path. Empty without an adapter."""
+    """The adapter's entry for each list of layers, by its path. Empty without an adapter."""
     # Slow to import.
     from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
     from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf

@@ -49,7 +49,7 @@ def layer_points(
 def _projections(
     roles: Roles, n_heads: int, d_head: int
 ) -> dict[str, tuple[Called, tuple[int, ...] | None]]:
-    """The module, and if it is fused the columns, that give the queries, the keys and the values."""
+    """The module, and if it is fused the columns, of the queries, the keys and the values."""
     if "qkv" not in roles:
         found = {role: (roles[role], None) for role in "qkv" if role in roles}
         return {r: each for r, each in found.items() if n_heads * d_head % each[0].d_out == 0}

@@ -12,7 +12,7 @@ from lmc_interp.modules import module_at
 
 
 def describe_looped(model: nn.Module, repeating: str, readout: Readout | None) -> Description:
-    """Each call of the module is a step. Its layers are the attention layers that it lists, or itself."""
+    """Each call of the module is a step. Its layers are those that it lists, or else itself."""
     forward, module = forward_of(model, readout), module_at(model, repeating)
     run = trace(model, forward)
     path = next((call.path for call in run.calls if call.module is module), None)

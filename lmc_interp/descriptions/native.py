@@ -51,7 +51,7 @@ def describe_native(model: Transformer) -> Description:
         entrances=("",),
         d_model=config.d_model,
         d_vocab=model.cfg.d_vocab,
-        layers=tuple(Layer(b, b, f"{b}.mlp" if f"{b}.mlp" in modules else None) for b in blocks),
+        layers=tuple(Layer(b, b, (f"{b}.mlp",) if f"{b}.mlp" in modules else ()) for b in blocks),
         points=points,
         matrices=matrices,
         groups=weight_groups(model, _lesioned_parts(modules, blocks)),

@@ -41,7 +41,7 @@ def _shapes_and_counts(trial: Trial, points: Points) -> tuple[Observed, Refusals
 
 
 def _writes_take_effect(trial: Trial, points: Points, plain: Observed) -> Refusals:
-    """What is written at a point reaches the next layer. NaN gets there even through zero weights."""
+    """What is written at a point reaches the next layer. NaN does, even through zero weights."""
 
     def takes_effect(point: Point) -> bool:
         own = plain.values[point.name]

@@ -56,7 +56,8 @@ def describe_traced(
         n_heads = _n_heads(roles.get("attn"), config)
         own, missing = layer_points(number, layer, roles, n_heads, during)
         points, refused, most_heads = points | own, refused | missing, max(most_heads, n_heads or 1)
-        layers.append(Layer(layer.path, layer.path, roles["mlp"].path if "mlp" in roles else None))
+        tokenwise = tuple(roles[role].path for role in ("o", "mlp") if role in roles)
+        layers.append(Layer(layer.path, layer.path, tokenwise))
         lesioned += [(group, path) for group, path in parts.lesioned if path in by_path]
         if (values := roles.get("values")) and "weight" in values.module._parameters:
             name, axes = f"blocks.{number}.mlp", {"d_model": values.d_out}
@@ -112,7 +113,7 @@ def calls_of(calls: list[Called], paths: Collection[str]) -> Iterator[tuple[Call
 
 
 def widest_within(run: Trace, calls: list[Called]) -> int:
-    """The numbers that a token needs at once: about three of the widest tensor, as in a gated MLP."""
+    """The numbers that a token needs at once: three of the widest tensor, as in a gated MLP."""
     tensors = [x for call in calls for x in (call.input, call.output) if x is not None]
     return 3 * max((x.numel() // run.tokens.numel() for x in tensors), default=0)
 

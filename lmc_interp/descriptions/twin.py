@@ -80,7 +80,7 @@ class Twin:
         return undo
 
     def discard(self) -> None:
-        """Free its changed weights now. Modules form cycles, which are collected only now and then."""
+        """Free its changed weights now. Modules form cycles, which are seldom collected."""
         for module in self._own:
             vars(module).clear()
 
@@ -122,7 +122,7 @@ def _with_original(hook: Callable[..., Any], original: nn.Module, _: nn.Module, 
 def independent_copy(
     model: nn.Module, weights: Mapping[str, Tensor], shared: Iterable[Any] = ()
 ) -> nn.Module:
-    """A deep copy without the user's hooks, with some parameters replaced and some things shared."""
+    """A deep copy without the user's hooks, and with some parameters replaced."""
     source = Twin(model, without_users_hooks=True, in_eval_mode=False).root
     copies: dict[int, Any] = {id(thing): thing for thing in shared}
     for name, weight in weights.items():

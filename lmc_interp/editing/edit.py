@@ -52,9 +52,10 @@ class Edit(WeightDelta):
         terms = self.terms
         matrix = {"mlp": "MLP", "memory": "the memory"}[terms.component]
         matrix = f"expert {int(terms.experts)}" if self.is_routed else matrix
-        rows = int(terms.keys.count_nonzero())
+        count = int(terms.keys.count_nonzero())
+        rows = "1 row" if count == 1 else f"{count} rows"
         return (
-            f"Edit({self.facts[0]} -> {self.to[0]}: {rows} {'row' if rows == 1 else 'rows'} of {matrix}, "
+            f"Edit({self.facts[0]} -> {self.to[0]}: {rows} of {matrix}, "
             f"key at layer {int(terms.layers)}, strength {float(self.strengths):.3g}"
             f"{'' if self.succeeded else ', FAILED'}{shown})"
         )

@@ -107,7 +107,7 @@ def _call_twin(
 
 
 def _lesioned_weights(view: View, blocks: list[AppliedBlock]) -> dict[str, Tensor]:
-    """Made anew for gradients or once the weights have changed, but not for each token generated."""
+    """Made anew for gradients or once the weights change, but not for each token generated."""
     masks = joined_masks(block.variant.masks for block in blocks)
     if torch.is_grad_enabled():
         return masked_weights(view, masks)

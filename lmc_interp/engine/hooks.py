@@ -41,7 +41,7 @@ def targets_of(
 
 
 def acting(work: Work, donated: Recorded, rank: int = CHANGES) -> list[Hook]:
-    """One hook per point, which carries out its actions in order, and one for each that they read."""
+    """A hook per point, which carries out its actions in order, and one per point they read."""
     by_point: dict[Point, Work] = {}
     read: dict[Point, None] = {}
     for action, targets in work:

@@ -35,7 +35,7 @@ class Intervention:
         return {}
 
     def bake(self, view: View, weights: Weights) -> Weights:
-        """New values for some weights, given those that were changed already, to hold it for good."""
+        """New values for the weights that hold it for good, on top of those already changed."""
         raise ValueError(f"{self!r} changes activations, not weights, so it cannot be baked.")
 
     @property

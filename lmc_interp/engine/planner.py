@@ -25,7 +25,7 @@ from lmc_interp.engine.variant import Variant, joined_masks, masked_weights, mer
 
 # Each token of a tree gathers its own keys, which stops paying on long queries.
 LONGEST_SHARED_QUERY = 32
-# Resuming takes a call for each layer, which pays once a variant's tokens times d_model² reach this.
+# Resuming takes a call for each layer, which pays from this many tokens times d_model².
 LEAST_RESUMED_WORK = 2**20
 # Every pass computes the baseline again, so it should serve at least this many variants.
 VARIANTS_PER_BASELINE = 48

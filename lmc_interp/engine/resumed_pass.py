@@ -2,12 +2,13 @@
 
 It needs nothing of a model but its own `forward`. The baseline runs once and keeps what each layer
 gives. A query that a variant cannot change takes the baseline's answer. Any other is run again,
-but the layers before the change hand back what they gave, and the later MLPs skip the positions
-before it. Whatever the model does between its layers still runs, so a loop that injects its input
-resumes rightly too.
+but the layers before the change hand back what they gave, and the later MLPs and output projections
+skip the positions before it. Whatever the model does between its layers still runs, so a loop that
+injects its input resumes rightly too.
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -106,15 +107,17 @@ def _run_from(
     skips_positions = not live.all()
 
     def run_layer(layer: int, run: Callable[[], Any]) -> Any:
-        mlp = layers[layer].mlp
         if layer < start:
             return with_first(outputs[layer], first_of(outputs[layer])[chosen])
-        own = (hook.point for hook in hooks if hook.point.layer == layer)
-        if mlp is None or not skips_positions or any(_is_inside(view, p, mlp) for p in own):
+        if not skips_positions:
             return run()
-        with job.twin.wrapping(mlp, partial(_on_live_tokens, live)):
+        hooked = [hook.point for hook in hooks if hook.point.layer == layer]
+        with ExitStack() as stack:
+            for path in layers[layer].tokenwise:
+                if not any(_is_inside(view, point, path) for point in hooked):
+                    stack.enter_context(job.twin.wrapping(path, partial(_on_live_tokens, live)))
             output = run()
-        # At the positions that the MLP skipped, the layer gives what it gave in the baseline.
+        # At the positions that were skipped, the layer gives what it gave in the baseline.
         earlier = first_of(outputs[layer])[chosen]
         return with_first(
             output, first_of(output).where(live[..., None].to(earlier.device), earlier)
@@ -142,4 +145,6 @@ def _on_live_tokens(
     x, live = args[0], live.to(args[0].device)
     output = forward(x[live][None])
     computed = first_of(output)[0]
-    return with_first(output, computed.new_zeros(x.shape).index_put_((live,), computed))
+    return with_first(
+        output, computed.new_zeros(*live.shape, computed.shape[-1]).index_put_((live,), computed)
+    )

@@ -82,7 +82,7 @@ class Terms:
         for layer in self.layers.unique().tolist():
             if layer not in matrices:
                 raise ValueError(
-                    f"This edit was made at layer {layer}, where this model has no {self.component}."
+                    f"This edit is of layer {layer}, where this model has no {self.component}."
                 )
             name = matrices[layer].weight.name
             by_weight[name] = by_weight.get(name, False) | (self.layers == layer)

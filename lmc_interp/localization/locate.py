@@ -19,7 +19,7 @@ class Location:
 
     Attributes:
         component: "memory" or "mlp".
-        expert: The expert with the most routing weight; None for an MLP or a memory without experts.
+        expert: The expert with the most routing weight; None where there are no experts.
         weight: That weight, if there is an expert.
         rows: The most active hidden units, first the most. They are rows of the expert's or the
             MLP's value matrix, which the paper calls columns in the MLP's case.

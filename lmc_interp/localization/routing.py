@@ -62,7 +62,7 @@ def co_residents(model: Model, fact: Fact, *, at: Site | str = "memory") -> pd.D
     keys = read_keys(view, atomic, at)
     if not keys.is_routed:
         raise ValueError(
-            f"Co-residents share an expert, so `at` must be a site of a memory with experts, not {at}."
+            f"Co-residents share an expert, so `at` must be a memory with experts, not {at}."
         )
     shares = keys.experts == keys.experts[row]
     shares[row] = False

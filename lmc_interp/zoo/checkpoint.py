@@ -26,7 +26,7 @@ def load(
     device: str | torch.device = "cpu",
     dtype: torch.dtype = torch.float32,
 ) -> Any:
-    """A trained model, in eval mode. No pickle is read, and no code that comes with the files is run.
+    """A trained model, in eval mode. No pickle is read, and no code in the files is run.
 
     Args:
         source: A name from `models()`, such as "lmc"; a folder from `save` or `train`; or a

@@ -1,4 +1,4 @@
-"""A patching grid on GPT-2, as a bridge and as a plain model, beside TransformerLens and nnsight."""
+"""A patching grid on GPT-2, plain and as a bridge, beside TransformerLens and nnsight."""
 
 from functools import partial
 from itertools import product

@@ -15,7 +15,7 @@ from tests.benchmarks.timing import compare
 def training(size):
     kg, device = size.model.kg, size.model.device
     model = li.build(li.get_config(size.dense, bias=True), kg).to(device)
-    recipe = li.Recipe(model=size.dense, steps=10**6, warmup_steps=0)
+    recipe = li.Recipe(precision="bfloat16", model=size.dense, steps=10**6, warmup_steps=0)
     batches = Batches(kg, Packing(), recipe.seed, device)
     steps = [batches[step] for step in range(10 if size.is_trained else 2)]
     unpacked = [_unpacked(batch) for batch in steps]

@@ -121,7 +121,10 @@ CHECKS = {
     "edits": check_edit,
     "`bake`": check_bake,
 }
-REASONS = r"This model has no|no site in this model|is not the residual|Unknown layer component|cannot be (located|a site)"
+REASONS = (
+    "This model has no|no site in this model|is not the residual|Unknown layer component"
+    "|cannot be located|cannot be a site"
+)
 
 
 def refusals(model, plain):

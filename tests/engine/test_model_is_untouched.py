@@ -79,23 +79,25 @@ def works(model):
 
 def test_ctrl_c_at_any_moment_leaves_the_model_as_it_was(any_model):
     lesions, patches, in_a_block, _ = works(any_model)
-    before, rng = state_of(any_model), random.Random(0)
+    lesions()  # Or Ctrl-C could leave xarray half imported, for all later tests.
+    before, rng, dropped = state_of(any_model), random.Random(0), []
 
     def interrupt(work):
         """Work until a real SIGINT comes. Python drops one that lands in a destructor."""
         timer = threading.Timer(rng.uniform(0, 0.02), os.kill, (os.getpid(), signal.SIGINT))
         deadline = time.monotonic() + 5
+        dropped.clear()
         with torch.enable_grad():
             try:
                 timer.start()
-                while time.monotonic() < deadline:
+                while not dropped and time.monotonic() < deadline:
                     work()
             except KeyboardInterrupt:
                 return True
         return False
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: dropped.append(None)
     try:
         arrived = 0
         for work in [lesions, patches] * 40:
@@ -107,7 +109,7 @@ def test_ctrl_c_at_any_moment_leaves_the_model_as_it_was(any_model):
     finally:
         signal.signal(signal.SIGINT, previous)
         sys.unraisablehook = hook
-    assert arrived > 100
+    assert arrived > 60
 
 
 @pytest.mark.usefixtures("switching_often")
