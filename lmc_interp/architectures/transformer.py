@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
 import pandas as pd
-import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
@@ -25,13 +24,16 @@ from lmc_interp.architectures.layout import Arrange, Layout, Padded
 from lmc_interp.architectures.lens import LensModel
 from lmc_interp.architectures.parts import Loop
 from lmc_interp.architectures.registry import get_config, get_part
+from lmc_interp.architectures.structure import first_difference, structure
 from lmc_interp.architectures.watching import HookPoint
 from lmc_interp.architectures.weights import (
     Use,
     Weights,
     check_shapes,
     holders,
+    in_place_of,
     initial_weights,
+    seeded,
     stored_names,
 )
 from lmc_interp.data.graph import KnowledgeGraph
@@ -73,7 +75,7 @@ class Transformer(LensModel):
         self.hook_embed = HookPoint()
         self.pos_embed = Embed(config.n_ctx, config.d_model)
         self.hook_pos_embed = HookPoint()
-        with _seeded(seed) if config.has_own_parts else nullcontext():
+        with seeded(seed) if config.has_own_parts else nullcontext():
             self.blocks = nn.ModuleList(  # type: ignore[assignment]
                 Block(config, self.cfg, reads_memory=layer in config.memory_layers)
                 for layer in range(config.n_layers)
@@ -88,11 +90,11 @@ class Transformer(LensModel):
         weights = initial_weights(built, config, seed) if weights is None else weights
         check_shapes(weights, built)
         self._tie(
-            uses, {name: _like(built[name], weight) for name, weight in weights.items()}, ties
+            uses, {name: in_place_of(built[name], weight) for name, weight in weights.items()}, ties
         )
         self.setup()
         self.hook_aliases = step_aliases(config, self.hook_dict)
-        self._as_built = _structure(all_modules(self))
+        self._as_built = structure(all_modules(self))
         self.eval()
 
     def __repr__(self) -> str:
@@ -129,7 +131,7 @@ class Transformer(LensModel):
             modules: All its modules, if the caller has them at hand.
         """
         is_ours = type(self) is Transformer and not self.config.has_own_parts
-        return is_ours and _structure(modules or all_modules(self)) == self._as_built
+        return is_ours and structure(modules or all_modules(self)) == self._as_built
 
     @property
     def n_parameters(self) -> int:
@@ -263,11 +265,7 @@ class Transformer(LensModel):
             rebuilt = Transformer(self.config, self.kg, weights=self.stored_weights())
         except ValueError as error:
             return f"its weights are not those of its config ({str(error).rstrip('.')})"
-        expected = {path: _signature(module) for path, module in rebuilt.named_modules()}
-        for path, module in self.named_modules():
-            if path and expected.pop(path, None) != _signature(module):
-                return f"its config does not describe the {type(module).__name__} at {path}"
-        return None
+        return first_difference(self, rebuilt)
 
     def _step(self, step: int, layout: Layout, resid: Residual) -> Residual:
         for layer in self.config.layers_of(step):
@@ -301,30 +299,6 @@ class Transformer(LensModel):
 def build(config: str | Config, kg: KnowledgeGraph | None = None, *, seed: int = 0) -> Transformer:
     """An untrained model, from a config or a registered name such as "lmc" or "lmc-paper"."""
     return Transformer(get_config(config) if isinstance(config, str) else config, kg, seed=seed)
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """A user's part draws its first weights from torch's global generator."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
-
-
-def _like(built: Tensor, weight: Tensor) -> Tensor:
-    """The weight as a parameter, if it is to take the place of one."""
-    if isinstance(built, nn.Parameter) and not isinstance(weight, nn.Parameter):
-        return nn.Parameter(weight, built.requires_grad)
-    return weight
-
-
-def _structure(modules: list[nn.Module]) -> tuple[list[nn.Module], int]:
-    """The modules, and how many distinct parameters they hold."""
-    return modules, len({id(p) for m in modules if m._parameters for p in m._parameters.values()})
-
-
-def _signature(module: nn.Module) -> tuple[str, Config | None]:
-    return type(module).__qualname__, getattr(module, "config", None)
 
 
 def _lens_config(config: Config, kg: KnowledgeGraph | None) -> TransformerBridgeConfig:

@@ -1,6 +1,7 @@
 """Which weights are shared, and their first values. Buffers count as weights."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -78,3 +79,18 @@ def check_shapes(weights: Weights, built: Weights) -> None:
         needed = list(built[name].shape) if name in built else "nothing"
         if given != needed:
             raise ValueError(f"For {name} the config needs {needed}, but the weights have {given}.")
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """A user's part draws its first weights from torch's global generator."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def in_place_of(built: Tensor, weight: Tensor) -> Tensor:
+    """The weight as a parameter, if it is to take the place of one."""
+    if isinstance(built, nn.Parameter) and not isinstance(weight, nn.Parameter):
+        return nn.Parameter(weight, built.requires_grad)
+    return weight

@@ -24,8 +24,9 @@ def checked(root: nn.Module, description: Description) -> Description:
     """The description without what the model does not bear out."""
     trial = Trial(root, description)
     plain, refused = check_sites(trial, description.points)
-    assert plain.logits is not None
-    if not plain.logits.isfinite().all():
+    # Not `plain.logits`: attention rounds differently while its pattern is watched.
+    logits = trial.logits()
+    if not logits.isfinite().all():
         raise ValueError("This model's logits are not finite on ordinary tokens.")
     has_coda = not holds(lambda: _lens_gives_the_logits(trial, plain, whole_queries=False))
     if has_coda and not holds(lambda: _lens_gives_the_logits(trial, plain, whole_queries=True)):
@@ -46,9 +47,9 @@ def checked(root: nn.Module, description: Description) -> Description:
         groups=_used_groups(trial),
         embedding_scale=_embedding_scale(trial, plain),
         padding=_harmless_padding(trial),
-        is_causal=_is_causal(trial, plain.logits),
+        is_causal=_is_causal(trial, logits),
         has_coda=has_coda,
-        mixes_rows=not agree(trial.logits(trial.tokens[1:]), plain.logits[1:]),
+        mixes_rows=not agree(trial.logits(trial.tokens[1:]), logits[1:]),
         refused={**description.refused, **refused},
     )
 
@@ -114,8 +115,7 @@ def _delta_equals_changed_weights(trial: Trial, plain: Observed, uses: list[Matr
         )
     by_hooks = trial.observe((), writes).logits
     assert by_hooks is not None
-    assert plain.logits is not None
-    effect, error = ((by_weight - other).float().norm() for other in (plain.logits, by_hooks))
+    effect, error = ((by_weight - other).float().norm() for other in (trial.logits(), by_hooks))
     return bool(error < (0.05 if weight.element_size() > 2 else 0.3) * effect)
 
 

@@ -1,6 +1,6 @@
 """Testing that each point of a description is what its name says. Each check gives its refusals."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import product
 
@@ -48,12 +48,15 @@ def _writes_take_effect(trial: Trial, points: Points, plain: Observed) -> Refusa
         if not own.is_floating_point() and not own.any():
             return True  # No other index is known to be valid.
         until = None if point.layer is None else _resid_pre(points, point.layer + 1)
-        seen = trial.observe((), {point: _spoiled}, until=until)
-        if until is not None:
-            return not torch.allclose(plain.values[until.name], seen.values[until.name])
-        assert plain.logits is not None
-        assert seen.logits is not None
-        return not torch.allclose(plain.logits, seen.logits)
+
+        def later(write: Callable[[Tensor], Tensor]) -> Tensor:
+            seen = trial.observe((), {point: write}, until=until)
+            reached = seen.logits if until is None else seen.values[until.name]
+            assert reached is not None
+            return reached
+
+        spoiled = later(_spoiled)
+        return bool(spoiled.isnan().any()) or not spoiled.equal(later(torch.clone))
 
     return {
         point.name: f"{point.name} is no site in this model: what is written there is not used."

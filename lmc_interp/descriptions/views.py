@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -71,12 +72,9 @@ def own_tokenizer(model: Any) -> Any:
     from transformers import AutoTokenizer  # Slow to import.
 
     if model not in _TOKENIZERS:
-        try:
-            found = (
-                AutoTokenizer.from_pretrained(model.name_or_path) if model.name_or_path else None
-            )
-        except (OSError, ValueError):
-            found = None
+        name, found = model.name_or_path, None
+        with suppress(OSError, ValueError):
+            found = AutoTokenizer.from_pretrained(name, trust_remote_code=False) if name else None
         # For a folder without one, transformers makes up a tokenizer of special tokens alone.
         is_real = found is not None and len(found) > len(found.all_special_ids)
         _TOKENIZERS[model] = found if is_real else None

@@ -23,8 +23,6 @@ from lmc_interp.engine.blocks import OPEN, AppliedBlock, blocks_on, entrances_of
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.planner import check_outer_edits, run_donors
 from lmc_interp.engine.variant import Variant, joined_masks, masked_weights
-from lmc_interp.modules import weight_at
-from lmc_interp.tasks.task import Task
 
 _CHANGING_DETOURS = threading.RLock()
 
@@ -65,7 +63,7 @@ def _add_detour(module: nn.Module) -> None:
 
     with _CHANGING_DETOURS:
         state = vars(module)
-        if EARLIER_FORWARD not in state:
+        if EARLIER_FORWARD not in state or "forward" not in state:
             state |= {EARLIER_FORWARD: state.get("forward"), "forward": MethodType(detour, module)}
 
 
@@ -90,12 +88,18 @@ def _call_twin(
     module: nn.Module, blocks: list[AppliedBlock], args: Any, kwargs: dict[str, Any]
 ) -> Any:
     view, hooks, batch = blocks[0].view, [], torch.Size()
+    arguments = signature(type(module).forward).bind_partial(module, *args, **kwargs).arguments
+    arguments |= kwargs
+    continues = _continues_from_a_cache(arguments)
     if any(block.variant.actions for block in blocks):
-        given = signature(type(module).forward).bind_partial(module, *args, **kwargs).arguments
-        tokens, is_token, continues = _read_call(view.task, given | kwargs, view.device)
+        tokens, is_token = _tokens_of(view, arguments, continues)
         hooks = [hook for block in blocks for hook in block.hooks(tokens, is_token, continues)]
         batch = tokens.shape
-    twin = view.twin(_lesioned_weights(view, blocks), in_eval_mode=False)
+    # The weights may be trained between calls, but need no new copy for each token generated.
+    memo = blocks[-1].view.memo
+    if not continues or torch.is_grad_enabled() or "lesioned" not in memo:
+        memo["lesioned"] = masked_weights(view, joined_masks(b.variant.masks for b in blocks))
+    twin = view.twin(memo["lesioned"], in_eval_mode=False)
     # The hooks are never taken off: with gradient checkpointing, `backward` runs the twin again.
     attach(ExitStack(), twin, hooks, batch)
     path = view.description.entrances[entrances_of(view).index(module)]
@@ -106,36 +110,28 @@ def _call_twin(
             _remove_detour(twin[entrance])
 
 
-def _lesioned_weights(view: View, blocks: list[AppliedBlock]) -> dict[str, Tensor]:
-    """Made anew for gradients or once the weights change, but not for each token generated."""
-    masks = joined_masks(block.variant.masks for block in blocks)
-    if torch.is_grad_enabled():
-        return masked_weights(view, masks)
-    memo, weights = blocks[-1].view.memo, [weight_at(view.root, name) for name in masks]
-    state = [(w.data_ptr(), w.is_inference() or w._version) for w in weights]
-    if memo.get("lesioned", (None,))[0] != state:
-        memo["lesioned"] = state, masked_weights(view, masks)
-    return memo["lesioned"][1]
+def _continues_from_a_cache(arguments: dict[str, Any]) -> bool:
+    if (past := arguments.get("past_key_values")) is not None:
+        return past.get_seq_length() > 0
+    # A recurrent model's state has no length, but it is then given one token at a time.
+    has_state = any(arguments.get(name) is not None for name in ("cache_params", "state"))
+    return has_state and getattr(arguments.get("input_ids"), "shape", (0,))[-1] == 1
 
 
-def _read_call(
-    task: Task, arguments: dict[str, Any], device: torch.device
-) -> tuple[Tensor, Tensor, bool]:
-    """A call's tokens, which of them are not padding, and whether earlier ones are cached."""
+def _tokens_of(view: View, arguments: dict[str, Any], continues: bool) -> tuple[Tensor, Tensor]:
+    """A call's tokens, and which of them are not padding."""
     _, first, *_ = (*arguments.values(), None)
-    given = arguments.get("input_ids", first)
+    task, given = view.task, arguments.get("input_ids", first)
     if arguments.get("start_at_layer") is not None and isinstance(given, Tensor):
         given = given.new_zeros(given.shape[:2], dtype=torch.long)
     if arguments.get("inputs_embeds") is not None or given is None:
         raise ValueError("Under `applied`, call the model with text or token ids.")
-    tokens = torch.atleast_2d(given if isinstance(given, Tensor) else task.queries(given).tokens)
-    tokens = tokens.to(device)
-    past = arguments.get("past_key_values")
-    continues = past is not None and past.get_seq_length() > 0
+    tokens = given if isinstance(given, Tensor) else task.queries(given).tokens
+    tokens = torch.atleast_2d(tokens).to(view.device)
     if (mask := arguments.get("attention_mask")) is None:
-        is_token = torch.ones_like(tokens).bool() if continues else task.is_token(tokens)
-    elif isinstance(mask, Tensor) and mask.ndim == 2:
-        is_token = mask[:, -tokens.shape[1] :].to(device).bool() & (tokens != task.vocabulary.pad)
-    else:
+        return tokens, torch.ones_like(tokens).bool() if continues else task.is_token(tokens)
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
         raise ValueError("Under `applied`, the attention mask must be [batch, pos].")
-    return tokens, is_token, continues
+    return tokens, mask[:, -tokens.shape[1] :].to(view.device).bool() & (
+        tokens != task.vocabulary.pad
+    )

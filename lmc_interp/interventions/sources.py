@@ -106,7 +106,7 @@ def from_cache(view: View, cache: ActivationCache | Mapping[str, Tensor], place:
     features = tuple(size or shape[1] for size in place.axes.values())
     if shape != (*tokens.shape, *features) or owner_graph != view.task.vocabulary.kg:
         raise ValueError(
-            f"The cached {place.point.name} is from another model or graph, or was cut by pos_slice."
+            f"The cached {place.point.name} is of another model or graph, or was cut by pos_slice."
         )
     origin = view.task.queries(tokens) if is_known else Queries(tokens)
     place.check(origin, int(origin.lengths.min()))

@@ -200,6 +200,11 @@ def test_edits_in_compatibility_mode(name):
     edited = li.run(bridge, TOKENS, edit := edit_of(bridge)).answer_logits
     differ(edited, logits_of(bridge))
     close(logits_of(li.bake(bridge, edit)), edited, atol=1e-4)
+    for group, site in (("mlp", "mlp"), ("attention", "attn")):
+        close(
+            *(li.run(bridge, TOKENS, c).answer_logits for c in (li.lesion(group), li.ablate(site))),
+            1e-4,
+        )
     bridge.blocks[1].mlp.W_out.data += edit.terms.keys.T @ edit.terms.values
     close(logits_of(bridge), edited, atol=1e-4)
 
@@ -324,3 +329,11 @@ def test_a_real_model_by_name(name):
     trace = li.causal_trace(model, "Visit Tokyo,", subject="Tokyo", metric=li.probability("Japan"))
     assert trace.max() > 2 * trace["corrupted"]
     assert li.run(model, fact.query, li.edit_row(model, fact, to="Spain")).names == [" Spain"]
+
+
+@pytest.mark.download
+def test_a_real_models_rounding_fails_no_check():
+    view = view_of(li.load(SMOL, dtype=torch.bfloat16))
+    description = view.description
+    assert (description.refused, description.padding, description.mixes_rows) == ({}, "left", False)
+    assert shortcuts_of(view).resumes

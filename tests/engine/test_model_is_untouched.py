@@ -214,7 +214,7 @@ def test_a_block_follows_the_weights_as_they_are_trained(any_model):
     with li.applied(any_model, half), torch.no_grad():
         before = own_logits(any_model)
         for parameter in any_model.parameters():
-            parameter.mul_(1.5)
+            parameter.data.mul_(1.5)
         after = own_logits(any_model)
     close(after, li.run(any_model, TOKENS, half).answer_logits, atol=1e-4)
     differ(after, before)
