@@ -32,31 +32,21 @@ def describe_bridge(root: Any) -> Description:
     points, aliases, refused = _hook_points(bridge, paths)
     layers, lesioned, matrices = [], [], {}
     for number, block in enumerate(bridge.blocks):
-        attn, mlp = (block._modules.get(part) for part in ("attn", "mlp"))
-        body = block._modules[_WRAPPED]
-        o = None if attn is None else attn._modules.get("o")
-        tokenwise = tuple(paths[part] for part in (o, mlp) if part is not None)
-        layers.append(Layer(paths[block], paths[body], tokenwise))
-        lesioned += [
-            (group, paths[part])
-            for group, part in {"attention": attn, "mlp": mlp}.items()
-            if part is not None
-        ]
-        hidden = f"blocks.{number}.mlp.hook_post"
-        values = None if mlp is None else mlp._modules.get("out", mlp._modules.get("dense_out"))
-        if values is not None and "weight" in values._modules[_WRAPPED]._parameters:
-            weight = weight_of(root, f"{paths[values]}.{_WRAPPED}.weight")
-            # The config's d_mlp is a guess for some architectures, and layers may differ.
-            axes = {"neuron": values.weight.shape[weight.is_transposed]}
-            points[hidden] = Point(hidden, paths[values.hook_in], axes, number, "lens")
-            # In compatibility mode the projection is not called, but its hook points are.
-            name, axes = f"blocks.{number}.mlp.values", {"d_model": bridge.cfg.d_model}
-            product = Point(name, paths[values.hook_out], axes, number, "input")
-            matrices[number] = Matrix(weight, product, points[hidden])
-            aliases.pop(hidden, None)
-        elif mlp is not None:  # There the name is an alias of the MLP's output.
-            points.pop(hidden, None), aliases.pop(hidden, None)
-            refused[hidden] = f"This model has no {hidden}: {NO_VALUES}."
+        attn, mlp = _child(block, "attn"), _child(block, "mlp")
+        tokenwise = tuple(paths[part] for part in (_child(attn, "o"), mlp) if part is not None)
+        layers.append(Layer(paths[block], paths[_child(block, _WRAPPED)], tokenwise))
+        groups = {"attention": attn, "mlp": mlp}
+        lesioned += [(group, paths[part]) for group, part in groups.items() if part is not None]
+        if mlp is None:
+            continue
+        # On a mixture of experts, the bridge makes this name an alias of the MLP's output.
+        name = f"blocks.{number}.mlp.hook_post"
+        points.pop(name, None)
+        aliases.pop(name, None)
+        if (matrix := _value_matrix(root, mlp, number, paths)) and matrix.hidden:
+            matrices[number], points[name] = matrix, matrix.hidden
+        else:
+            refused[name] = f"This model has no {name}: {NO_VALUES}."
 
     last = [call for call in run.calls if call.path == layers[-1].body][-1]
     after = run.calls[run.calls.index(last) + 1 :]
@@ -98,6 +88,23 @@ def _forward(
     return root["bridge"](tokens, attention_mask=None if is_token is None else is_token.long())
 
 
+def _child(module: nn.Module | None, name: str) -> Any:
+    return None if module is None else module._modules.get(name)
+
+
+def _value_matrix(root: Any, mlp: nn.Module, layer: int, paths: dict[Any, str]) -> Matrix | None:
+    """In compatibility mode its projection is not called, so hook points stand for it."""
+    values = _child(mlp, "out" if "out" in mlp._modules else "dense_out")
+    if values is None or "weight" not in _child(values, _WRAPPED)._parameters:
+        return None
+    weight, name = weight_of(root, f"{paths[values]}.{_WRAPPED}.weight"), f"blocks.{layer}.mlp"
+    # The config's d_mlp is a guess for some architectures, and layers may differ.
+    d_mlp, d_model = (values.weight.T if weight.is_transposed else values.weight).shape
+    hidden = Point(f"{name}.hook_post", paths[values.hook_in], {"neuron": d_mlp}, layer, "lens")
+    product = Point(f"{name}.values", paths[values.hook_out], {"d_model": d_model}, layer, "input")
+    return Matrix(weight, product, hidden)
+
+
 def _hook_points(
     bridge: Any, paths: dict[Any, str]
 ) -> tuple[dict[str, Point], dict[str, str], dict[str, str]]:
@@ -109,9 +116,8 @@ def _hook_points(
     aliases: dict[str, str] = {}
     for module, names in by_module.items():
         # The classic names say what an activation is; "hook_in" and "hook_out" do not.
-        classic = [name for name in names if not name.endswith(("hook_in", "hook_out"))] or names[
-            :1
-        ]
+        classic = [name for name in names if not name.endswith(("hook_in", "hook_out"))]
+        classic = classic or names[:1]
         aliases |= {name: classic[0] for name in names if name not in classic}
         for name in classic:
             if complaint := why_off(name, bridge.cfg):

@@ -4,19 +4,16 @@ This is what makes a family that nobody has tested safe: whatever fails is refus
 """
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from lmc_interp.descriptions.calling import read_out
-from lmc_interp.descriptions.description import Component, Description, Matrix
-from lmc_interp.descriptions.layer_points import NO_VALUES
-from lmc_interp.descriptions.matrices import Shown, by_expert
+from lmc_interp.descriptions.description import Description
 from lmc_interp.descriptions.site_checks import check_sites
 from lmc_interp.descriptions.trial import Observed, Trial, agree, holds
+from lmc_interp.descriptions.weight_checks import check_weights, used_groups
 from lmc_interp.modules import weight_at
 
 
@@ -34,17 +31,11 @@ def checked(root: nn.Module, description: Description) -> Description:
             "The logit lens cannot be used on this model: its logits depend on more than the "
             "residual that leaves its last layer."
         )
-    if reason := _why_weights_are_out_of_reach(root):
-        refused |= dict.fromkeys(("weights", "mlp", "memory"), reason)
-    elif "mlp" not in description.matrices:
-        refused["mlp"] = f"Facts cannot be located or edited in this model: {NO_VALUES}."
-    for component in description.matrices:
-        if component not in refused:
-            refused |= _check_edits(trial, plain, component, refused)
+    refused |= check_weights(trial, plain, refused)
     return replace(
         description,
         points={name: p for name, p in description.points.items() if name not in refused},
-        groups=_used_groups(trial),
+        groups=used_groups(trial),
         embedding_scale=_embedding_scale(trial, plain),
         padding=_harmless_padding(trial),
         is_causal=_is_causal(trial, logits),
@@ -62,94 +53,6 @@ def _lens_gives_the_logits(trial: Trial, plain: Observed, *, whole_queries: bool
     else:
         read = read_out(trial.twin, trial.description, resid.reshape(-1, 1, resid.shape[-1]))
     return agree(read.view(plain.logits.shape), plain.logits)
-
-
-def _why_weights_are_out_of_reach(root: nn.Module) -> str | None:
-    is_quantized = any(getattr(model, "is_quantized", False) for model in (root, *root.children()))
-    for parameter in root.parameters():
-        if parameter.is_meta:
-            return "Lesions and edits need all weights in memory, and some of these are offloaded."
-        is_quantized |= not parameter.is_floating_point() or parameter.element_size() == 1
-    if is_quantized:
-        return "Lesions and edits need the weights as they are, and these are quantized."
-    return None
-
-
-def _check_edits(
-    trial: Trial, plain: Observed, component: Component, refused: dict[str, str]
-) -> dict[str, str]:
-    uses = list(trial.description.matrices[component].values())
-    for point in (point for matrix in uses for point in matrix.inputs):
-        if point.name in refused:
-            return {component: f"Facts cannot be located or edited here. {refused[point.name]}"}
-    first_matrix = [matrix for matrix in uses if matrix.weight == uses[0].weight]
-    if holds(lambda: _delta_equals_changed_weights(trial, plain, first_matrix)):
-        return {}
-    return {
-        component: f"This model's {component} cannot be edited: a change to "
-        f"{uses[0].weight.name} does not act as the same change to that matrix's product."
-    }
-
-
-def _delta_equals_changed_weights(trial: Trial, plain: Observed, uses: list[Matrix]) -> bool:
-    """Write one row, as an edit does: once into a copy of the weight, and once by hooks."""
-    matrix = uses[0]
-    first = Shown.to(matrix, {p: plain.values[p.name].flatten(end_dim=1) for p in matrix.inputs})
-    hidden = first.hidden[-1, 0] * first.gates[-1, 0]
-    expert, row = first.ids[-1, :1], hidden.abs().argmax()
-    resid = plain.values[f"blocks.{matrix.output.layer}.hook_resid_post"][-1, -1]
-    value = (resid.flip(0) / hidden[row].abs().clamp(min=1e-3))[None]
-    key = F.one_hot(row, len(hidden))[None].to(value)
-
-    weight = weight_at(trial.root, matrix.weight.name).clone()
-    by_expert(matrix, weight)[expert, row] += value.to(weight)
-    by_weight = Trial(trial.root, trial.description, {matrix.weight.name: weight}).logits()
-
-    inputs: dict[Any, Tensor] = {}
-    writes: dict[Any, Any] = {}
-    for use in uses:
-        for point in use.inputs:
-            writes[point] = lambda x, point=point: inputs.update({point: x.flatten(end_dim=1)})
-        writes[use.output] = lambda x, use=use: (
-            x + Shown.to(use, inputs).times(expert, key, value).view(x.shape).to(x)
-        )
-    by_hooks = trial.observe((), writes).logits
-    assert by_hooks is not None
-    effect, error = ((by_weight - other).float().norm() for other in (trial.logits(), by_hooks))
-    return bool(error < (0.05 if weight.element_size() > 2 else 0.3) * effect)
-
-
-class _Uses(TorchFunctionMode):
-    """Notes the tensors that go into any computation."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.parameters: set[int] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):
-            for given in (*args, *(kwargs or {}).values()):
-                listed = given if isinstance(given, list | tuple) else [given]
-                self.parameters.update(id(x) for x in listed if isinstance(x, nn.Parameter))
-        return result
-
-
-def _used_groups(trial: Trial) -> dict[str, Any]:
-    """The lesions' groups without matrices that a bridge has split and no longer uses."""
-    with _Uses() as uses:
-        trial.logits()
-
-    def is_used(name: str) -> bool:
-        # An expert that these few tokens do not reach is in use all the same.
-        return (
-            id(weight_at(trial.root, name)) in uses.parameters
-            or "expert" in name
-            or ".memory." in name
-        )
-
-    groups = trial.description.groups.items()
-    return {group: tuple(w for w in weights if is_used(w.name)) for group, weights in groups}
 
 
 def _embedding_scale(trial: Trial, plain: Observed) -> float:

@@ -68,15 +68,7 @@ def describe_traced(
     first, last = found[0][0], found[-1][0]
     before, after = run.calls[: run.calls.index(first)], run.calls[run.calls.index(last) + 1 :]
     tables = [call for call in before if isinstance(call.module, nn.Embedding)]
-    if tables:
-        points["hook_embed"] = Point(
-            "hook_embed", tables[0].path, {"d_model": tables[0].d_out}, None
-        )
-    for call in tables[1:]:
-        if any(word in call.path for word in ("wpe", "pos")):
-            points["hook_pos_embed"] = Point(
-                "hook_pos_embed", call.path, {"d_model": call.d_out}, None
-            )
+    points |= _embedding_points(tables)
     d_vocab, projections = run.logits.shape[-1], [call for call in after if call.is_projection]
     head = projections[-1] if projections and projections[-1].d_out == d_vocab else None
     reads_the_residual = head and len(projections) == 1 and "weight" in head.module._parameters
@@ -116,6 +108,15 @@ def widest_within(run: Trace, calls: list[Called]) -> int:
     """The numbers that a token needs at once: three of the widest tensor, as in a gated MLP."""
     tensors = [x for call in calls for x in (call.input, call.output) if x is not None]
     return 3 * max((x.numel() // run.tokens.numel() for x in tensors), default=0)
+
+
+def _embedding_points(tables: list[Called]) -> dict[str, Point]:
+    """The first table holds the tokens. One for positions is known by its name."""
+    by_name = {"hook_embed": tables[0]} if tables else {}
+    for table in tables[1:]:
+        if "wpe" in table.path or "pos" in table.path:
+            by_name["hook_pos_embed"] = table
+    return {n: Point(n, call.path, {"d_model": call.d_out}, None) for n, call in by_name.items()}
 
 
 def _n_heads(attention: Called | None, config: Any) -> int | None:

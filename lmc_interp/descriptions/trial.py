@@ -56,11 +56,12 @@ def holds(check: Callable[[], bool]) -> bool:
 
 def agree(first: Tensor, second: Tensor) -> bool:
     """Whether two sets of logits differ by no more than rounding could make them."""
-    # The floor leaves room for TF32, and for models that compute their norms in float32.
-    tolerance = max(torch.finfo(first.dtype).eps ** 0.5, 2e-3)
-    first, second = first.float(), second.float()
+    eps, first, second = torch.finfo(first.dtype).eps, first.float(), second.float()
     spread = (second - second.mean(dim=-1, keepdim=True)).norm()
-    return first.shape == second.shape and bool((first - second).norm() <= tolerance * spread)
+    # The floor leaves room for TF32, and for models that compute their norms in float32. The last
+    # term is the logits' own rounding: GPT-2's lie near -100.
+    allowed = max(eps**0.5, 2e-3) * spread + eps / 2 * second.norm()
+    return first.shape == second.shape and bool((first - second).norm() <= allowed)
 
 
 @dataclass
