@@ -12,9 +12,10 @@ from lmc_interp.architectures.registry import get_config, register
 from lmc_interp.architectures.transformer import Transformer, build
 from lmc_interp.architectures.watching import HookPoint
 from lmc_interp.counting import Rate, rates
-from lmc_interp.data.facts import Fact
+from lmc_interp.data.facts import Chain, Fact
 from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.queries import Pairs, Queries
+from lmc_interp.data.spans import FIRST_HOP, SUBJECT, Span, span
 from lmc_interp.data.synthetic import generate_graph
 from lmc_interp.descriptions.models import looped, queries, site_table, wrap
 from lmc_interp.editing.edit import Edit, Edits
@@ -27,29 +28,35 @@ from lmc_interp.editing.rome import edit_rome
 from lmc_interp.editing.rows import edit_row
 from lmc_interp.editing.text_probes import TextProbes
 from lmc_interp.engine.applied import applied
+from lmc_interp.engine.attribution import attribute
 from lmc_interp.engine.budget import memory_budget
+from lmc_interp.engine.generation import generate
+from lmc_interp.engine.gradients import gradients
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.metrics import (
     changes_from,
     correct,
     flips_to,
+    log_probability,
     logit_diff,
     prediction,
     probability,
 )
 from lmc_interp.engine.result import Result
 from lmc_interp.engine.run import run
-from lmc_interp.engine.sweep import accuracy, sweep
+from lmc_interp.engine.sweep import accuracy, score, sweep
 from lmc_interp.interventions.baking import bake
 from lmc_interp.interventions.experts import force, memory_off, suppress
 from lmc_interp.interventions.functions import intervene
 from lmc_interp.interventions.lesions import lesion
-from lmc_interp.interventions.patching import ablate, answer_directions, patch
+from lmc_interp.interventions.noising import noise
+from lmc_interp.interventions.patching import ablate, add, answer_directions, patch
+from lmc_interp.interventions.paths import patch_path
+from lmc_interp.interventions.reading import read
 from lmc_interp.interventions.rewrites import Rewrite
-from lmc_interp.interventions.sources import mean, noise
+from lmc_interp.interventions.sources import mean
 from lmc_interp.localization.causal import (
     bridge_substitution,
-    causal_trace,
     expert_knockout,
     interchange,
 )
@@ -57,6 +64,7 @@ from lmc_interp.localization.lens import hop_steps, logit_lens
 from lmc_interp.localization.locate import Location, locate
 from lmc_interp.localization.probes import confident_facts
 from lmc_interp.localization.routing import co_residents, reuse, routing
+from lmc_interp.localization.tracing import causal_trace
 from lmc_interp.sites import ALL, Site, per_query
 from lmc_interp.training.grid import train_grid
 from lmc_interp.training.loop import train
@@ -70,6 +78,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ALL",
+    "FIRST_HOP",
+    "SUBJECT",
+    "Chain",
     "Config",
     "Edit",
     "Edits",
@@ -88,12 +99,15 @@ __all__ = [
     "Result",
     "Rewrite",
     "Site",
+    "Span",
     "TextProbes",
     "Transformer",
     "ablate",
     "accuracy",
+    "add",
     "answer_directions",
     "applied",
+    "attribute",
     "bake",
     "bridge_substitution",
     "build",
@@ -111,14 +125,17 @@ __all__ = [
     "flips_to",
     "force",
     "from_gpt2",
+    "generate",
     "generate_graph",
     "get_config",
+    "gradients",
     "hop_steps",
     "interchange",
     "intervene",
     "lesion",
     "load",
     "locate",
+    "log_probability",
     "logit_diff",
     "logit_lens",
     "looped",
@@ -128,6 +145,7 @@ __all__ = [
     "models",
     "noise",
     "patch",
+    "patch_path",
     "per_query",
     "plot",
     "prediction",
@@ -135,13 +153,16 @@ __all__ = [
     "propagation",
     "queries",
     "rates",
+    "read",
     "register",
     "reuse",
     "routing",
     "run",
     "sample_edits",
     "save",
+    "score",
     "site_table",
+    "span",
     "studies",
     "suppress",
     "sweep",

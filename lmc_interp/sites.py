@@ -13,6 +13,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from lmc_interp.data.spans import Span
+
 # Hook names within a block, or within the model for the embeddings.
 COMPONENTS = {
     "embed": "hook_embed",
@@ -40,8 +42,10 @@ COMPONENTS = {
     "expert_ids": "memory.hook_expert_ids",
     "expert_weights": "memory.hook_expert_weights",
     "expert_hidden": "memory.hook_hidden",
+    "expert": "memory.hook_expert_out",
 }
-AXES = ("step", "layer", "pos", "head", "expert", "neuron")
+FEATURE_AXES = ("head", "expert", "neuron")
+AXES = ("step", "layer", "pos", *FEATURE_AXES)
 
 
 class All(Enum):
@@ -75,6 +79,8 @@ def per_query(values: Iterable[int] | Tensor) -> PerQuery:
 
 
 Index = int | Sequence[int] | PerQuery | All | None
+# Heads, experts or neurons, each with its layer.
+LayerPairs = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -88,8 +94,9 @@ class Site:
         step: The loop step. It means the step's last layer for "resid", its first for
             "resid_pre", and all its layers otherwise.
         layer: The application of a layer, counted through all steps.
-        pos: The position within each query, whatever its padding.
-        head: The attention head.
+        pos: The position within each query, whatever its padding; or `SUBJECT`, or a `span`.
+        head: The attention head. A list of (layer, head) pairs gives the layers too, as it does
+            for experts and neurons.
         expert: The expert: a router logit, or whichever top-k slot holds that expert.
         neuron: The hidden unit of an MLP or an expert.
     """
@@ -98,25 +105,38 @@ class Site:
     _: KW_ONLY
     step: Index = None
     layer: Index = None
-    pos: Index = None
-    head: Index = None
-    expert: Index = None
-    neuron: Index = None
+    pos: Index | Span = None
+    head: Index | LayerPairs = None
+    expert: Index | LayerPairs = None
+    neuron: Index | LayerPairs = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.component, str):
             raise TypeError(f"A component is a name such as 'resid', not {self.component!r}.")
         for axis in AXES:
             object.__setattr__(self, axis, _index(getattr(self, axis), axis))
+        paired = [axis for axis in FEATURE_AXES if _are_pairs(getattr(self, axis))]
+        if paired and (len(paired) > 1 or self.layer is not None or self.step is not None):
+            raise ValueError(f"The pairs in {paired[0]} give the layers, so nothing else may.")
 
     def __repr__(self) -> str:
         given = "".join(f", {axis}={index!r}" for axis, index in self.indices.items())
         return f"Site({self.component!r}{given})"
 
     @cached_property
-    def indices(self) -> dict[str, int | tuple[int, ...] | PerQuery]:
+    def indices(self) -> dict[str, Any]:
         """The indices that are given."""
         return {axis: getattr(self, axis) for axis in AXES if getattr(self, axis) is not None}
+
+    @property
+    def pair_by_pair(self) -> list[Site]:
+        """If it lists pairs, a site for each."""
+        return [
+            replace(self, layer=(layer,), **{axis: index})
+            for axis in FEATURE_AXES
+            if _are_pairs(pairs := getattr(self, axis))
+            for layer, index in pairs
+        ]
 
     def at(self, **indices: Any) -> Site:
         """This site with other indices. A new step drops the old layer, and the reverse."""
@@ -130,11 +150,24 @@ def as_site(site: Site | str) -> Site:
     return site if isinstance(site, Site) else Site(site)
 
 
-def _index(index: Any, axis: str) -> Index:
+def is_single(index: Any) -> bool:
+    """Whether an index selects one thing in each query, so that a recording lacks its axis."""
+    return isinstance(index, int | PerQuery) or (isinstance(index, Span) and index.is_one_token)
+
+
+def _are_pairs(index: Any) -> bool:
+    return isinstance(index, list | tuple) and bool(index) and isinstance(index[0], list | tuple)
+
+
+def _index(index: Any, axis: str) -> Any:
     if index is None or index is ALL:
         return None
-    if isinstance(index, PerQuery):
+    if isinstance(index, PerQuery) or (isinstance(index, Span) and axis == "pos"):
         return index
+    if axis in FEATURE_AXES and _are_pairs(index):
+        if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in index):
+            raise TypeError(f"Expected (layer, {axis}) pairs, not {index!r}.")
+        return tuple(dict.fromkeys((_whole(a, "layer"), _whole(b, axis)) for a, b in index))
     if isinstance(index, list | tuple | range):
         if not index:
             raise ValueError(f"{axis}={index!r} selects nothing.")

@@ -12,7 +12,7 @@ torch.set_num_threads(1)  # The tests run in two processes.
 @pytest.fixture
 def always_resuming(monkeypatch):
     """Tiny models are too little work for a sweep to resume them by itself."""
-    monkeypatch.setattr("lmc_interp.engine.planner.LEAST_RESUMED_WORK", 0)
+    monkeypatch.setattr("lmc_interp.engine.running.LEAST_RESUMED_WORK", 0)
 
 
 @pytest.fixture(scope="session")

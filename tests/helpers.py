@@ -76,6 +76,6 @@ def drawn_planning(data):
     least_work = data.draw(st.sampled_from([0, 0, 2**60]))
     with (
         li.memory_budget(data.draw(st.sampled_from([0.005, 256]))),
-        mock.patch("lmc_interp.engine.planner.LEAST_RESUMED_WORK", least_work),
+        mock.patch("lmc_interp.engine.running.LEAST_RESUMED_WORK", least_work),
     ):
         yield

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from lmc_interp.data.facts import Chain, Fact
 from lmc_interp.data.search import first_where
+from lmc_interp.data.words import quoted
 
 if TYPE_CHECKING:
     from lmc_interp.data.graph import KnowledgeGraph
@@ -18,6 +21,9 @@ if TYPE_CHECKING:
 NO_ANSWER = -1
 # Many tokenizers pad with a token that prompts hold too.
 TEXT_PAD = -1
+
+# What a query in text was made from; None for token ids.
+Origin = str | Fact | Chain | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,18 +34,24 @@ class Queries:
         tokens: Padded on the left, so that column -1 is every query's answer position.
         kg: The graph that the tokens belong to; None for a model without one.
         tokenizer: The tokenizer that they belong to, if they are text.
+        origins: The text, fact or chain of each, which knows its words and its answers.
     """
 
     tokens: Int[Tensor, "query pos"]
     kg: KnowledgeGraph | None = None
     tokenizer: Any = None
+    origins: tuple[Origin, ...] = ()
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __getitem__(self, rows: Any) -> Queries:
         rows = rows.to(self.tokens.device) if isinstance(rows, Tensor) else rows
-        return self.like(torch.atleast_2d(self.tokens[rows]))
+        chosen = self.like(torch.atleast_2d(self.tokens[rows]))
+        if not self.origins or isinstance(rows, tuple):  # A part of a prompt is another text.
+            return chosen
+        numbers = torch.arange(len(self), device=self.tokens.device)[rows].view(-1).tolist()
+        return replace(chosen, origins=tuple(self.origins[number] for number in numbers))
 
     def __iter__(self) -> Iterator[Queries]:
         return (self[row] for row in range(len(self)))
@@ -48,7 +60,11 @@ class Queries:
         if self.kg != other.kg or self.tokenizer is not other.tokenizer:
             raise ValueError("These queries belong to different graphs and cannot be joined.")
         width = max(self.tokens.shape[1], other.tokens.shape[1])
-        return self.like(torch.cat([self._widened(width), other._widened(width)]))
+        joined = self.like(torch.cat([self._widened(width), other._widened(width)]))
+        if not self.origins and not other.origins:
+            return joined
+        first, second = (side.origins or (None,) * len(side) for side in (self, other))
+        return replace(joined, origins=first + second)
 
     def __repr__(self) -> str:
         shown = ", ".join(map(repr, self[:3].text))
@@ -56,7 +72,18 @@ class Queries:
 
     def like(self, tokens: Int[Tensor, "query pos"]) -> Queries:
         """Other tokens of the same vocabulary."""
-        return replace(self, tokens=tokens)
+        return Queries(tokens, self.kg, self.tokenizer)
+
+    @cached_property
+    def memo(self) -> dict[Hashable, Any]:
+        """What has been worked out from their text, such as where a span lies."""
+        return {}
+
+    @property
+    def have_answers(self) -> bool:
+        """Whether a graph, or their own facts, say what is right."""
+        are_facts = bool(self.origins) and all(isinstance(o, Fact | Chain) for o in self.origins)
+        return are_facts or self.kg is not None
 
     def check(self, d_vocab: int, most_tokens: int | None) -> None:
         """Refuse tokens outside a model's vocabulary, and queries longer than its context."""
@@ -64,7 +91,14 @@ class Queries:
             raise ValueError("There are no queries to run.")
         require_in_vocabulary(self.tokens.where(self.is_token, 0), d_vocab)
         if most_tokens and (longest := int(self.lengths.max())) > most_tokens:
-            raise ValueError(f"A query has {longest:,} tokens; the limit is {most_tokens:,}.")
+            raise ValueError(
+                f"The query {self.longest} has {longest:,} tokens; the limit is {most_tokens:,}."
+            )
+
+    @property
+    def longest(self) -> str:
+        """The longest query, as an error names it."""
+        return quoted(self[int(self.lengths.argmax())].text[0])
 
     @property
     def pad(self) -> int:
@@ -80,6 +114,11 @@ class Queries:
     def lengths(self) -> Int[Tensor, " query"]:
         """The number of tokens in each query."""
         return self.is_token.sum(dim=1)
+
+    @cached_property
+    def shortest(self) -> int:
+        """The number of tokens in the shortest query."""
+        return int(self.lengths.min())
 
     @property
     def answers(self) -> Int[Tensor, " query"]:
@@ -152,7 +191,7 @@ class Pairs:
         return Pairs(self.recipient[rows], self.donor[rows])
 
 
-QueriesLike = Queries | str | Sequence[str | tuple[str, ...]] | Tensor | Mapping[str, Any]
+QueriesLike = Queries | str | Fact | Chain | Sequence[Any] | Tensor | Mapping[str, Any]
 
 
 def token_tensor(source: QueriesLike, kg: KnowledgeGraph | None) -> Int[Tensor, "query pos"]:
@@ -174,7 +213,7 @@ def token_tensor(source: QueriesLike, kg: KnowledgeGraph | None) -> Int[Tensor, 
         return torch.atleast_2d(source).long()
     if kg is None:
         raise ValueError("This model has no graph and so no names; pass a tensor of token ids.")
-    listed = [source] if isinstance(source, str | tuple) else source
+    listed: Any = [source] if isinstance(source, str | tuple) else source
     for query in listed if isinstance(listed, Sequence) else [source]:
         if not isinstance(query, str | tuple) or not all(isinstance(name, str) for name in query):
             raise TypeError(
@@ -207,7 +246,9 @@ def padded_on_the_left(queries: Queries) -> Queries:
     lengths = is_token.sum(dim=1)
     if lengths.min() == 0:
         raise ValueError(f"Query {int(lengths.argmin())} is empty; it needs at least one token.")
-    if is_token.all():
+    if queries.tokens.shape[1] == lengths.max() and (is_token[:, 1:] >= is_token[:, :-1]).all():
         return queries
     padding_first = is_token.byte().argsort(dim=1, stable=True)
-    return queries.like(queries.tokens.gather(1, padding_first)[:, -int(lengths.max()) :])
+    return replace(
+        queries, tokens=queries.tokens.gather(1, padding_first)[:, -int(lengths.max()) :]
+    )

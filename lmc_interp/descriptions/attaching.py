@@ -14,11 +14,19 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lmc_interp.descriptions.description import Point
+from lmc_interp.descriptions.mixtures import with_experts_hooked, with_router_hooked
 from lmc_interp.descriptions.softmax import Change, with_softmax_hooked
+from lmc_interp.descriptions.summands import Summands
 from lmc_interp.descriptions.twin import Twin
 
 # Ranks that come after the id of any hook of torch's.
-CHANGES, READS = sys.maxsize - 1, sys.maxsize
+READS_FIRST, CHANGES, READS = range(sys.maxsize - 3, sys.maxsize)
+# How each side that lies within a module's `forward` is reached.
+_WRAPPERS: dict[str, Any] = {
+    **dict.fromkeys(("scores", "pattern"), with_softmax_hooked),
+    **dict.fromkeys(("logits", "ids"), with_router_hooked),
+    **dict.fromkeys(("gates", "hidden"), with_experts_hooked),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,26 +61,26 @@ def attach(
     """Hooks for a call on [batch, pos] tokens, until the stack exits. Counts their firings."""
     fired, first_id = Counter[Hook](), next_rank()
     running: dict[str, int | None] = {}
-    softmaxes: dict[str, dict[str, list[Change]]] = {}
+    within: dict[tuple[str, Any], dict[str, list[Change]]] = {}
+    stands_for = _at_real_points(twin, hooks)
 
     def changed(hook: Hook, tensor: Tensor) -> Tensor:
         point = hook.point
         if point.during is not None and running[point.during[0]] != point.during[1]:
             return tensor
-        fired[hook] += 1
+        fired[stands_for[hook]] += 1
         new = hook.function(_activation(point, tensor, tuple(batch)))
         return tensor if new is None else _written(point, tensor, new)
 
-    for hook in sorted(hooks, key=lambda hook: hook.rank):
+    # One module may give both a matrix's product and a sublayer's output. The product is first.
+    for hook in sorted(stands_for, key=lambda h: (not h.point.name.endswith(".values"), h.rank)):
         point, change = hook.point, partial(changed, hook)
-        if point.side in ("scores", "pattern"):
-            sides = softmaxes.setdefault(point.module, {"scores": [], "pattern": []})
-            sides[point.side].append(change)
+        if wrapper := _WRAPPERS.get(point.side):
+            within.setdefault((point.module, wrapper), {}).setdefault(point.side, []).append(change)
         else:
             stack.enter_context(_register(twin[point.module], hook, change, first_id))
-    for path, sides in softmaxes.items():
-        wrapper = partial(with_softmax_hooked, sides["scores"], sides["pattern"])
-        stack.enter_context(twin.wrapping(path, wrapper))
+    for (path, wrapper), changes in within.items():
+        stack.enter_context(twin.wrapping(path, partial(wrapper, changes, twin[path])))
     for path in {hook.point.during[0] for hook in hooks if hook.point.during is not None}:
         _follow_calls(stack, twin[path], path, running)
     return fired
@@ -95,6 +103,23 @@ def with_first(output: Any, new: Tensor) -> Any:
 def next_rank() -> int:
     """A rank above that of every torch hook so far, and below that of every later one."""
     return RemovableHandle(OrderedDict()).id
+
+
+def _at_real_points(twin: Twin, hooks: Sequence[Hook]) -> dict[Hook, Hook]:
+    """The hooks to attach, each with the one that it stands for. Summands need several."""
+    real = {hook: hook for hook in hooks if hook.point.summands_of is None}
+    for point in {hook.point for hook in hooks if hook not in real}:
+        summands = Summands(twin.root, point)
+        if any(hook.point is summands.matrix.output for hook in real.values()):
+            raise ValueError(
+                "The site 'expert' does not see an edit of those experts. Bake the edit first."
+            )
+        readers = [Hook(each, function, READS) for each, function in summands.readers()]
+        real |= zip(readers, readers, strict=True)
+        for hook in (hook for hook in hooks if hook.point is point):
+            function = partial(summands.at_the_product, hook.function)
+            real[Hook(summands.matrix.output, function, hook.rank)] = hook
+    return real
 
 
 def _register(module: Any, hook: Hook, change: Change, first_id: int) -> Any:

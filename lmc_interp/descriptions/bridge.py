@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from lmc_interp.architectures.hook_names import axes_by_name, why_off
 from lmc_interp.descriptions.description import Description, Layer, Matrix, Point
 from lmc_interp.descriptions.layer_points import NO_VALUES
-from lmc_interp.descriptions.traced import widest_within
+from lmc_interp.descriptions.traced import cache_maker, widest_within
 from lmc_interp.descriptions.tracing import trace
 from lmc_interp.descriptions.weight_groups import weight_groups, weight_of
 
@@ -56,6 +57,7 @@ def describe_bridge(root: Any) -> Description:
         identity=(bridge.cfg.d_model, run.logits.shape[-1]),
         forward=_forward,
         entrances=("model",),
+        text_entrances={"bridge": _with_mask_of_texts},
         d_model=bridge.cfg.d_model,
         d_vocab=run.logits.shape[-1],
         layers=tuple(layers),
@@ -69,6 +71,7 @@ def describe_bridge(root: Any) -> Description:
         embedding=f"{paths[bridge.embed]}.{_WRAPPED}.weight",
         head=head,
         unembedding=None if others else f"{head}.{_WRAPPED}.weight",
+        new_cache=cache_maker(bridge.original_model),
         layer_outputs=last.n_outputs,
         refused=refused,
     )
@@ -83,9 +86,25 @@ def encode_as_bridge(bridge: Any, text: str) -> list[int]:
 
 
 def _forward(
-    root: Any, tokens: Int[Tensor, "row pos"], is_token: Bool[Tensor, "row pos"] | None
+    root: Any,
+    tokens: Int[Tensor, "row pos"],
+    is_token: Bool[Tensor, "row all"] | None,
+    cache: Any = None,
 ) -> Float[Tensor, "row pos d_vocab"]:
-    return root["bridge"](tokens, attention_mask=None if is_token is None else is_token.long())
+    mask = None if is_token is None else is_token.long()
+    return root["bridge"](tokens, attention_mask=mask, past_key_values=cache)
+
+
+def _with_mask_of_texts(bridge: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A bridge pads a list of texts on the right without telling its model. This tells it."""
+    texts, side = arguments.get("input"), arguments.get("padding_side")
+    if not isinstance(texts, list) or arguments.get("attention_mask") is not None:
+        return {}
+    if (side or bridge.tokenizer.padding_side) != "right":
+        return {}
+    each = (bridge.to_tokens(text, prepend_bos=arguments.get("prepend_bos")) for text in texts)
+    ones = [torch.ones_like(tokens[0]) for tokens in each]
+    return {"attention_mask": nn.utils.rnn.pad_sequence(ones, batch_first=True)}
 
 
 def _child(module: nn.Module | None, name: str) -> Any:

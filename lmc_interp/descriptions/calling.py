@@ -29,6 +29,7 @@ def call(
     tokens: Int[Tensor, "row pos"],
     is_token: Bool[Tensor, "row pos"] | None = None,
     hooks: Sequence[Hook] = (),
+    cache: Any = None,
 ) -> Float[Tensor, "row pos d_vocab"] | None:
     """The model's own forward pass under these hooks. None if one of them stopped it.
 
@@ -37,7 +38,7 @@ def call(
     try:
         with ExitStack() as stack, counting_layers(twin, description):
             fired = attach(stack, twin, hooks, tokens.shape)
-            logits = description.forward(twin.root, tokens, is_token)
+            logits = description.forward(twin.root, tokens, is_token, cache)
     except Stop:
         return None
     for hook in hooks:

@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 from jaxtyping import Bool, Float, Int
-from torch import Tensor, nn
+from torch import Tensor
 
 from lmc_interp.architectures.hook_names import unknown_hook
 
 Component = Literal["mlp", "memory"]
-# A call of the model on token ids. The mask is None if there is no padding.
-Forward = Callable[
-    [nn.Module, Int[Tensor, "row pos"], Bool[Tensor, "row pos"] | None],
-    Float[Tensor, "row pos d_vocab"],
-]
+Side = Literal["output", "input", "lens", "scores", "pattern", "logits", "ids", "gates", "hidden"]
+
+# The most numbers that one token's summands may take.
+_MOST_SUMMANDS = 2**22
+
+
+class Forward(Protocol):
+    """A call of the model on token ids.
+
+    The mask is None if there is no padding. With a cache, it covers the cached tokens too.
+    """
+
+    def __call__(
+        self,
+        model: Any,
+        tokens: Int[Tensor, "row pos"],
+        is_token: Bool[Tensor, "row all"] | None,
+        cache: Any = None,
+        /,
+    ) -> Float[Tensor, "row pos d_vocab"]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,25 +45,28 @@ class Point:
         axes: The name and size of each axis after batch and position. "key" has no fixed size.
         layer: The layer that it belongs to, if any.
         side: That module's "output" or "input"; "lens" for a bridge's hook point, which converts
-            shapes; the "scores" or the "pattern" of the one softmax that the module computes.
+            shapes; the "scores" or the "pattern" of the one softmax that the module computes;
+            a router's "logits" or "ids"; the experts' "gates" or "hidden" units.
         during: If the module runs more than once: the layer's module, and which call of that.
         columns: Its features within the last axis of a tensor that holds more, as a fused
             projection's does.
         scale: What the model multiplies the tensor by before it adds it to the residual.
         in_place: The module only borrows the tensor, so a change must be written into it.
         stage: A number that rises along the forward pass.
+        summands_of: If set, it is that matrix's product taken apart by expert.
     """
 
     name: str
     module: str
     axes: Mapping[str, int]
     layer: int | None
-    side: Literal["output", "input", "lens", "scores", "pattern"] = "output"
+    side: Side = "output"
     during: tuple[str, int] | None = None
     columns: tuple[int, ...] | None = None
     scale: float = 1.0
     in_place: bool = False
     stage: int = 0
+    summands_of: Matrix | None = None
 
     @property
     def position_axis(self) -> int:
@@ -96,6 +114,7 @@ class Matrix:
         hidden: The point with what multiplies its rows.
         ids: The point with each token's experts.
         gates: The point with their routing weights.
+        bias: The parameter with each expert's bias, if there is one.
     """
 
     weight: Weight
@@ -103,11 +122,20 @@ class Matrix:
     hidden: Point | None
     ids: Point | None = None
     gates: Point | None = None
+    bias: str | None = None
 
     @property
     def inputs(self) -> tuple[Point, ...]:
         """The points that decide its product."""
         return tuple(point for point in (self.hidden, self.ids, self.gates) if point is not None)
+
+    def summands(self, n_experts: int, scale: float = 1.0) -> list[Point]:
+        """The point with what each expert adds, if it has experts and not too many."""
+        if self.ids is None or n_experts * self.output.axes["d_model"] > _MOST_SUMMANDS:
+            return []
+        name = f"blocks.{self.output.layer}.memory.hook_expert_out"
+        axes = {"expert": n_experts, **self.output.axes}
+        return [replace(self.output, name=name, axes=axes, scale=scale, summands_of=self)]
 
 
 @dataclass(frozen=True)
@@ -132,6 +160,8 @@ class Description:
     Attributes:
         identity: What an edit's model must have in common with this one.
         entrances: The modules that users call with tokens.
+        text_entrances: Modules that take text and call an entrance. Each has a function of itself
+            and its arguments, which gives those to add so that the entrance learns the padding.
         aliases: Further names of points.
         matrices: For each component, the layers that have it and the matrix that each uses.
         groups: What each name of a lesion covers.
@@ -139,10 +169,12 @@ class Description:
         head: The module that gives the logits, if it takes [row, pos, features].
         unembedding: Its weight, if that reads the residual with only a norm in between.
         widest: The most numbers that a token needs within an MLP, a memory or the head.
+        new_cache: Makes an empty cache of keys and values, if `forward` may take one.
         stages: The forward pass in pieces that can run on a tree of tokens; empty if it cannot.
         padding: The side on which padding leaves the answers as they are, if either does.
         is_causal: Whether no token is affected by a later one.
         mixes_rows: Whether a query is affected by others in its batch.
+        memory_is_in_mlp: Whether the memory is a part of the MLP, as in a mixture of experts.
         has_coda: Whether what follows the last layer needs the whole query.
         layer_outputs: The length of the tuple that a layer returns; 0 for the bare residual.
         is_trusted: Whether the library wrote all of the model, so that nothing needs checking.
@@ -166,14 +198,17 @@ class Description:
     n_experts: int = 0
     most_tokens: int | None = None
     aliases: Mapping[str, str] = field(default_factory=dict)
+    text_entrances: Mapping[str, Callable[..., dict[str, Any]]] = field(default_factory=dict)
     embedding: str | None = None
     embedding_scale: float = 1.0
     head: str | None = None
     unembedding: str | None = None
+    new_cache: Callable[[], Any] | None = None
     stages: tuple[Stage, ...] = ()
     padding: Literal["left", "right"] | None = "left"
     is_causal: bool = True
     mixes_rows: bool = False
+    memory_is_in_mlp: bool = False
     has_coda: bool = False
     layer_outputs: int = 0
     is_trusted: bool = False

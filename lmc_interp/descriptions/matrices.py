@@ -52,3 +52,16 @@ def by_expert(matrix: Matrix, weight: Tensor) -> Float[Tensor, "expert row d_mod
     if matrix.ids is None:
         return weight[None]
     return weight[:, None] if matrix.hidden is None else weight
+
+
+def per_expert(
+    x: Float[Tensor, "token slot d_in"],
+    ids: Int[Tensor, "token slot"],
+    weight: Float[Tensor, "expert d_in d_out"],
+) -> Float[Tensor, "token slot d_out"]:
+    """Each slot's vector times the matrix of the expert that it holds."""
+    experts, order = ids.flatten().sort(stable=True)
+    used, counts = experts.unique_consecutive(return_counts=True)
+    groups = x.flatten(end_dim=1)[order].to(weight.dtype).split(counts.tolist())
+    products = [rows @ weight[expert] for rows, expert in zip(groups, used.tolist(), strict=True)]
+    return torch.cat(products)[order.argsort()].unflatten(0, ids.shape)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import pandas as pd
-from torch import nn
+from torch import Tensor, nn
 
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.descriptions.known import forget_descriptions
@@ -58,8 +58,16 @@ def looped(
     return replace(draft, n_steps=view_of(draft).description.n_steps)
 
 
-def queries(model: Model, source: QueriesLike) -> Queries:
-    """A model's `Queries` for strings or token ids, to see their tokens or to pair them."""
+def queries(model: Model, source: QueriesLike, *, mask: Tensor | None = None) -> Queries:
+    """A model's `Queries` for prompts, facts or token ids, to see their tokens or to pair them.
+
+    Args:
+        model: The model.
+        source: As for `run`.
+        mask: For a language model's token ids, 0 at their padding.
+    """
+    if mask is not None:
+        source = {"input_ids": source, "attention_mask": mask}
     return view_of(model).task.queries(source)
 
 

@@ -13,6 +13,7 @@ from lmc_interp.architectures.hook_names import axes_of_own_hook, step_aliases, 
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.descriptions.description import Component, Description, Layer, Matrix, Point, Stage
 from lmc_interp.descriptions.weight_groups import weight_groups, weight_of
+from lmc_interp.modules import weight_at
 
 Modules = dict[str, nn.Module]
 
@@ -45,6 +46,10 @@ def describe_native(model: Transformer) -> Description:
     blocks = [f"blocks.{layer}" for layer in range(config.n_layers)]
     in_slots = config.top_k * (4 * config.d_model + 3 * config.d_expert) if config.n_experts else 0
     declared = [2 * size for point in points.values() for size in point.axes.values()]
+    aliases = step_aliases(config, points)
+    for matrix in matrices.get("memory", {}).values():
+        n_experts = len(weight_at(model, matrix.weight.name))
+        points |= {point.name: point for point in matrix.summands(n_experts)}
     return Description(
         identity=tuple(item for item in asdict(config).items() if item[0] != "n_steps"),
         forward=_forward,
@@ -60,7 +65,7 @@ def describe_native(model: Transformer) -> Description:
         n_heads=config.n_heads,
         n_experts=config.n_experts,
         most_tokens=config.n_ctx,
-        aliases=step_aliases(config, points),
+        aliases=aliases,
         embedding="embed.weight",
         head="unembed",
         unembedding="unembed.weight",
@@ -72,7 +77,10 @@ def describe_native(model: Transformer) -> Description:
 
 
 def _forward(
-    model: Any, tokens: Int[Tensor, "row pos"], is_token: Bool[Tensor, "row pos"] | None
+    model: Any,
+    tokens: Int[Tensor, "row pos"],
+    is_token: Bool[Tensor, "row pos"] | None,
+    _: Any = None,
 ) -> Float[Tensor, "row pos d_vocab"]:
     if is_token is None:
         return model(tokens)
@@ -143,7 +151,8 @@ def _matrices(
         axes, name = {"d_model": model.config.d_model}, f"{path}.values"
         product = Point(name, f"{path}.{output}", axes, layer, side, stage=shown.stage)  # type: ignore[arg-type]
         weight = weight_of(model, stored[id(uses[f"{path}.{key}"])])
-        found[layer] = Matrix(weight, product, hidden, ids, gates)
+        bias = uses.get(f"{path}.{key.removesuffix('weight')}bias")
+        found[layer] = Matrix(weight, product, hidden, ids, gates, stored.get(id(bias)))
     return found
 
 

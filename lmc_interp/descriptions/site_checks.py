@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from lmc_interp.descriptions.attaching import WrongShape
 from lmc_interp.descriptions.calling import misfired
 from lmc_interp.descriptions.description import Point
-from lmc_interp.descriptions.trial import Observed, Trial, holds
+from lmc_interp.descriptions.trial import Observed, Trial, agree, holds
 
 Points = Mapping[str, Point]
 Refusals = dict[str, str]
@@ -20,10 +21,11 @@ ADDED_PARTS = ("hook_attn_out", "hook_mlp_out", "memory.hook_out")
 
 def check_sites(trial: Trial, points: Points) -> tuple[Observed, Refusals]:
     """A plain run's activations, and why each point that fails cannot be a site."""
-    plain, refused = _shapes_and_counts(trial, points)
+    real = {name: point for name, point in points.items() if point.summands_of is None}
+    plain, refused = _shapes_and_counts(trial, real)
     for check in (_writes_take_effect, _parts_add_up, _middle_is_the_residual):
-        refused |= check(trial, {n: p for n, p in points.items() if n not in refused}, plain)
-    return plain, refused
+        refused |= check(trial, {n: p for n, p in real.items() if n not in refused}, plain)
+    return plain, refused | _experts_add_up(trial, points, refused)
 
 
 def _shapes_and_counts(trial: Trial, points: Points) -> tuple[Observed, Refusals]:
@@ -70,7 +72,8 @@ def _parts_add_up(trial: Trial, points: Points, plain: Observed) -> Refusals:
     """What attention, the MLP and the memory give is what the residual gains."""
     refused = {}
     for layer in range(trial.description.n_layers):
-        names = [name for kind in ADDED_PARTS if (name := f"blocks.{layer}.{kind}") in points]
+        kinds = ADDED_PARTS[:2] if trial.description.memory_is_in_mlp else ADDED_PARTS
+        names = [name for kind in kinds if (name := f"blocks.{layer}.{kind}") in points]
         parts, states = [plain.values[name] for name in names], _states(plain, layer)
         if any(_is_sum(later, earlier, *parts) for earlier, later in product(states, repeat=2)):
             continue
@@ -98,6 +101,40 @@ def _middle_is_the_residual(trial: Trial, points: Points, plain: Observed) -> Re
             return {}
     reason = "is not the residual between attention and the MLP in this model."
     return {point.name: f"{point.name} {reason}" for point in middles}
+
+
+def _experts_add_up(trial: Trial, points: Points, refused: Refusals) -> Refusals:
+    """The experts, worked out one by one, give the memory's output, and the MLP passes that on."""
+    by_kind, description = _by_kind(points.values()), trial.description
+    if not (outputs := by_kind.get("memory.hook_out")):
+        return {}
+    output, layer = outputs[0], outputs[0].layer or 0
+    own = {point.kind: point for point in points.values() if point.layer == layer}
+
+    def seen(*kinds: str, writes: Any = None) -> list[Tensor]:
+        wanted = [own[kind] for kind in kinds]
+        values = trial.observe(wanted, writes, until=_resid_pre(points, layer + 1)).values
+        return [values[point.name] for point in wanted]
+
+    def hidden_units_give_it() -> bool:
+        return agree(seen(output.kind, "memory.hook_hidden")[0], seen(output.kind)[0])
+
+    def summands_give_it() -> bool:
+        return agree(seen("memory.hook_expert_out")[0].sum(dim=2), seen(output.kind)[0])
+
+    def mlp_passes_it_on() -> bool:
+        memory, mlp = seen(output.kind, "hook_mlp_out")
+        return agree(seen("hook_mlp_out", writes={output: torch.zeros_like})[0] + memory, mlp)
+
+    checks = {"memory.hook_expert_out": summands_give_it}
+    if description.memory_is_in_mlp:
+        checks |= {"memory.hook_hidden": hidden_units_give_it, output.kind: mlp_passes_it_on}
+    return {
+        point.name: f"{point.name} is no site in this model: its experts do not add up that way."
+        for kind, check in checks.items()
+        if kind in own and own[kind].name not in refused and not holds(check)
+        for point in by_kind[kind]
+    }
 
 
 def _by_kind(points: Iterable[Point]) -> dict[str, list[Point]]:

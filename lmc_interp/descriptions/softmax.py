@@ -4,7 +4,7 @@ Every family writes its attention differently, but each ends in one softmax or i
 attention. So while an attention module runs, we watch the torch functions that it calls.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,18 +14,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 Change = Callable[[Tensor], Tensor]
+# For some of the sides within a module, what changes them, in order.
+Changes = Mapping[str, Sequence[Change]]
 Heads = Float[Tensor, "batch head pos d_head"]
 
 
 def with_softmax_hooked(
-    scores: Sequence[Change],
-    pattern: Sequence[Change],
-    forward: Callable[..., Any],
-    *args: Any,
-    **kwargs: Any,
+    changes: Changes, _: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    """Call a module's `forward`, with these changes to its softmax's input and output."""
-    with _HookedSoftmax(scores, pattern):
+    """Call a module's `forward`, with these changes to its "scores" and its "pattern"."""
+    with _HookedSoftmax(changes.get("scores", ()), changes.get("pattern", ())):
         return forward(*args, **kwargs)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -10,9 +11,17 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from lmc_interp.descriptions.attaching import first_of
-from lmc_interp.descriptions.description import Description, Forward, Layer, Matrix, Point
+from lmc_interp.descriptions.description import (
+    Component,
+    Description,
+    Forward,
+    Layer,
+    Matrix,
+    Point,
+)
 from lmc_interp.descriptions.layer_parts import LayerParts
 from lmc_interp.descriptions.layer_points import layer_points
+from lmc_interp.descriptions.mixtures import Mixture, find_mixture
 from lmc_interp.descriptions.tracing import Called, Trace
 from lmc_interp.descriptions.weight_groups import weight_groups, weight_of
 
@@ -26,15 +35,29 @@ def forward_of(model: nn.Module, readout: Readout | None = None) -> Forward:
     readout = readout or (lambda output: first_of(getattr(output, "logits", output)))
 
     def forward(
-        model: nn.Module, tokens: Int[Tensor, "row pos"], is_token: Bool[Tensor, "row pos"] | None
+        model: nn.Module,
+        tokens: Int[Tensor, "row pos"],
+        is_token: Bool[Tensor, "row all"] | None,
+        cache: Any = None,
     ) -> Float[Tensor, "row pos d_vocab"]:
         mask = torch.ones_like(tokens) if is_token is None else is_token.long()
-        options: dict[str, Any] = {"attention_mask": mask, "use_cache": False}
+        options: dict[str, Any] = {"attention_mask": mask, "use_cache": cache is not None}
+        if cache is not None:
+            options["past_key_values"] = cache
         if is_token is not None and not is_token[:, 0].all():
-            options["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)
+            options["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         return readout(model(tokens, **{k: v for k, v in options.items() if k in accepted}))
 
     return forward
+
+
+def cache_maker(model: Any) -> Callable[[], Any] | None:
+    """Hugging Face's cache of keys and values, for a model that takes one."""
+    if "past_key_values" not in signature(type(model).forward).parameters:
+        return None
+    from transformers import DynamicCache  # Slow to import.
+
+    return partial(DynamicCache, config=getattr(model, "config", None))
 
 
 def describe_traced(
@@ -46,6 +69,7 @@ def describe_traced(
     config: Any = getattr(model, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     layers, lesioned, matrices, most_heads = [], [], {}, 1
+    mixtures: dict[int, Mixture] = {}
     points: dict[str, Point] = {}
     refused: dict[str, str] = {}
     for number, (layer, within) in enumerate(found):
@@ -64,6 +88,8 @@ def describe_traced(
             product = Point(f"{name}.values", values.path, axes, number, during=during)
             weight = weight_of(model, f"{values.path}.weight")
             matrices[number] = Matrix(weight, product, own[f"{name}.hook_post"])
+        if mixture := find_mixture(number, layer, within, during):
+            mixtures[number], points = mixture, {**points, **mixture.points}
 
     first, last = found[0][0], found[-1][0]
     before, after = run.calls[: run.calls.index(first)], run.calls[run.calls.index(last) + 1 :]
@@ -72,6 +98,12 @@ def describe_traced(
     d_vocab, projections = run.logits.shape[-1], [call for call in after if call.is_projection]
     head = projections[-1] if projections and projections[-1].d_out == d_vocab else None
     reads_the_residual = head and len(projections) == 1 and "weight" in head.module._parameters
+    by_component: dict[Component, dict[int, Matrix]] = {
+        "mlp": matrices,
+        "memory": {number: mixture.matrix for number, mixture in mixtures.items()},
+    }
+    routed = [part for mixture in mixtures.values() for part in mixture.lesioned]
+    widest = widest_within(run, [call for _, within in found for call in within])
     return Description(
         identity=(first.d_out, d_vocab),
         forward=forward,
@@ -80,14 +112,18 @@ def describe_traced(
         d_vocab=d_vocab,
         layers=tuple(layers),
         points=points,
-        matrices={"mlp": matrices} if matrices else {},
-        groups=weight_groups(model, lesioned),
-        widest=widest_within(run, [call for _, within in found for call in within]),
+        matrices={component: own for component, own in by_component.items() if own},
+        # The experts and the router are part of the MLP's group too.
+        groups=weight_groups(model, lesioned) | weight_groups(model, routed),
+        widest=max([widest, *(mixture.widest for mixture in mixtures.values())]),
+        n_experts=max((mixture.n_experts for mixture in mixtures.values()), default=0),
+        memory_is_in_mlp=bool(mixtures),
         n_heads=most_heads,
         most_tokens=getattr(config, "max_position_embeddings", None),
         embedding=f"{tables[0].path}.weight" if tables else None,
         head=head.path if head else None,
         unembedding=f"{head.path}.weight" if head and reads_the_residual else None,
+        new_cache=cache_maker(model),
         layer_outputs=last.n_outputs,
         refused=refused,
     )

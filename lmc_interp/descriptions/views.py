@@ -123,7 +123,9 @@ def _of_hugging_face(model: Any, tokenizer: Any, rewrap: Callable[[Any], Model])
             _TOKENIZERS[copy] = _TOKENIZERS[model]
         return rewrap(copy)
 
-    task = TextTask(tokenizer, description.d_vocab, description.most_tokens)
+    task = TextTask(
+        tokenizer, description.d_vocab, description.most_tokens, stop_tokens=_stop_tokens(model)
+    )
     return View(model, description, task, is_observed(modules), _baked_edits(model), with_weights)
 
 
@@ -144,7 +146,7 @@ def _of_bridge(bridge: Any) -> View:
         description.d_vocab,
         description.most_tokens,
         encode=partial(encode_as_bridge, bridge),
-        strips_pad_tokens=True,
+        stop_tokens=_stop_tokens(bridge.original_model),
     )
     return View(root, description, task, observed, _baked_edits(bridge), with_weights)
 
@@ -163,7 +165,6 @@ def _of_looped(looped: Looped) -> View:
         looped.tokenizer,
         description.d_vocab,
         description.most_tokens,
-        strips_pad_tokens=True,
         answers_at_mask=True,
     )
     return View(model, description, task, is_observed(modules), _baked_edits(model), with_weights)
@@ -174,6 +175,12 @@ def _within_nnsight(envoy: Any) -> Model:
         raise ValueError("This nnsight model has edits, which act only in its own traces.")
     tokenizer = vars(envoy).get("tokenizer")
     return envoy._module if tokenizer is None else Wrapped(envoy._module, tokenizer)
+
+
+def _stop_tokens(model: Any) -> list[int | None]:
+    """A chat model may end its turn with another token than its tokenizer's."""
+    stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    return stops if isinstance(stops, list) else [stops]
 
 
 def _flags(cfg: Any) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def check_weights(
         return dict.fromkeys(("weights", "mlp", "memory"), reason)
     refused = {}
     if "mlp" not in trial.description.matrices:
-        refused["mlp"] = f"Facts cannot be located or edited in this model: {NO_VALUES}."
+        refused["mlp"] = f"Facts cannot be located or edited in this model's MLP: {NO_VALUES}."
     for component in trial.description.matrices:
         refused |= _check_edits(trial, plain, component, refused_sites)
     return refused

@@ -32,6 +32,7 @@ class Edit(WeightDelta):
 
     Attributes:
         to: The new tails.
+        aliases: Other spellings of each, which count as the new tail too.
         strengths: Each fact's α. It is 0 where no strength that was searched succeeded.
         succeeded: Whether each direct query gave its new tail when the edit was made.
         is_routed: Whether the matrix that it changes has experts.
@@ -39,6 +40,7 @@ class Edit(WeightDelta):
 
     facts: tuple[Fact, ...]
     to: tuple[str, ...]
+    aliases: tuple[tuple[str, ...], ...]
     strengths: Float[Tensor, " fact"]
     succeeded: Bool[Tensor, " fact"]
     is_routed: bool
@@ -100,6 +102,7 @@ class Edit(WeightDelta):
             terms=self.terms[chosen],
             facts=tuple(self.facts[i] for i in indices),
             to=tuple(self.to[i] for i in indices),
+            aliases=tuple(self.aliases[i] for i in indices),
             strengths=self.strengths[chosen],
             succeeded=self.succeeded[chosen],
         )

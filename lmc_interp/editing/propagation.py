@@ -70,7 +70,8 @@ def propagation(
     joint = isinstance(edit, Edit) and len(edit.facts) > 1
     view = view_of(model)
     stacked.origin.check(view)
-    request = Request.of(view, stacked.facts, stacked.to)
+    names = [(to, *aliases) for to, aliases in zip(stacked.to, stacked.aliases, strict=True)]
+    request = Request.of(view, stacked.facts, names)
     if (kg := view.task.vocabulary.kg) is None:
         if (hop, hops) != (1, 2) or list(shared_with):
             raise ValueError("hop, hops and shared_with need a graph. Give `probes` instead.")

@@ -7,7 +7,7 @@ from lmc_interp.data.facts import Fact
 from lmc_interp.data.queries import QueriesLike
 from lmc_interp.descriptions.views import Model
 from lmc_interp.editing.edit import Edit, Edits
-from lmc_interp.editing.request import Request
+from lmc_interp.editing.request import Request, Tails
 from lmc_interp.editing.strength import Strength, alternatives
 from lmc_interp.editing.whitening import whitened
 from lmc_interp.sites import Site
@@ -28,7 +28,7 @@ def edit_whitened(
 def edit_whitened(
     model: Model,
     facts: Iterable[Fact],
-    to: str | Iterable[str],
+    to: Tails,
     *,
     key_at: Site | str | None = None,
     preserve: QueriesLike | None = None,
@@ -38,7 +38,7 @@ def edit_whitened(
 def edit_whitened(
     model: Model,
     facts: Fact | Iterable[Fact],
-    to: str | Iterable[str],
+    to: Tails,
     *,
     key_at: Site | str | None = None,
     preserve: QueriesLike | None = None,

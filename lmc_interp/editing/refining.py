@@ -11,7 +11,7 @@ from lmc_interp.data.queries import Queries
 from lmc_interp.editing.edit import Edit
 from lmc_interp.editing.request import Request
 from lmc_interp.engine.metrics import prediction, probability
-from lmc_interp.engine.run import differentiable_logits
+from lmc_interp.engine.run import differentiable_run
 from lmc_interp.engine.sweep import score_in_parts
 from lmc_interp.localization.keys import Keys
 
@@ -64,7 +64,7 @@ def refined(edit: Edit, request: Request, keys: Keys, preserved: Queries, rounds
                 break
             for _ in range(STEPS_PER_ROUND):
                 rows = (doubt + doubt.mean()).multinomial(BATCH, True, generator=generator)
-                logits = differentiable_logits(view, queries[rows], shifted())
+                logits = differentiable_run(view, queries[rows], shifted()).answer_logits
                 loss = F.cross_entropy(logits.to(shift.dtype), answers[rows].to(logits.device))
                 [shift.grad] = torch.autograd.grad(loss, shift)
                 optimizer.step()

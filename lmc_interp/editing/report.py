@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -34,11 +34,13 @@ class Report:
 
     Attributes:
         rows: `table` with token ids in place of names.
+        long_names: The answers of several tokens, by the numbers that stand for them in `rows`.
     """
 
     facts: tuple[Fact, ...]
     queries: Queries
     rows: pd.DataFrame
+    long_names: Mapping[int, str] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -162,9 +164,9 @@ class Report:
         table = self.rows.copy()
         for column in ("before", "expected", "after"):
             tokens = table[column].where(table[column] >= 0)
-            known = torch.tensor(tokens.dropna().unique(), dtype=torch.long)
+            known = torch.tensor(list({*tokens.dropna()} - {*self.long_names}), dtype=torch.long)
             names = dict(zip(known.tolist(), self.queries.like(known[:, None]).text, strict=False))
-            table[column] = tokens.map(names)
+            table[column] = tokens.map({**names, **self.long_names})
         table.insert(2, "query", self.queries.text)
         return table
 

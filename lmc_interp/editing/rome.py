@@ -11,22 +11,24 @@ from huggingface_hub import cached_assets_path
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from lmc_interp.data.answers import Answers
 from lmc_interp.data.facts import Fact
 from lmc_interp.data.queries import Queries
+from lmc_interp.data.spans import SUBJECT
 from lmc_interp.descriptions.views import Model
 from lmc_interp.editing.corpus import Corpus, corpus_blocks
 from lmc_interp.editing.edit import Edit, Edits
-from lmc_interp.editing.request import Request
+from lmc_interp.editing.request import Request, Tails
 from lmc_interp.editing.strength import warn_of_failures
 from lmc_interp.editing.whitening import whitened
 from lmc_interp.engine.metrics import flips_to
 from lmc_interp.engine.resolve import layers_of
-from lmc_interp.engine.run import differentiable_logits
+from lmc_interp.engine.run import differentiable_run
 from lmc_interp.engine.sweep import score_in_parts
 from lmc_interp.errors import require_count
 from lmc_interp.interventions.deltas import Origin, Terms, WeightDelta
 from lmc_interp.localization.keys import Keys, matrices_of, read_keys
-from lmc_interp.sites import Site, as_site, per_query
+from lmc_interp.sites import Site, as_site
 from lmc_interp.tasks.text import TextTask
 
 # The key is averaged, and the value is fitted, over the prompt behind each of these.
@@ -55,7 +57,7 @@ def edit_rome(
 def edit_rome(
     model: Model,
     facts: Iterable[Fact],
-    to: str | Iterable[str],
+    to: Tails,
     *,
     corpus: Corpus | None = None,
     key_at: Site | str | None = None,
@@ -67,7 +69,7 @@ def edit_rome(
 def edit_rome(
     model: Model,
     facts: Fact | Iterable[Fact],
-    to: str | Iterable[str],
+    to: Tails,
     *,
     corpus: Corpus | None = None,
     key_at: Site | str | None = None,
@@ -82,7 +84,7 @@ def edit_rome(
     Args:
         model: The model, which is untouched.
         facts: One or many. For a language model, such as `Fact("Paris", "{} is in", "France")`.
-        to: The new tail, or one for each fact. It must be one token.
+        to: The new tail, or one for each fact.
         corpus: Where the keys' covariance C comes from: a text file, a dataset's name or a list
             of texts. A model with a graph uses its atomic facts, or a list of queries.
         key_at: For a language model, by default the MLP a third of the way up, at the subject's
@@ -98,7 +100,7 @@ def edit_rome(
     if isinstance(view.task, TextTask):
         if corpus is None:
             raise ValueError("ROME needs a `corpus`: a text file, a dataset's name or some texts.")
-        prompts, keys = _subject_keys(request, view.task, key_at)
+        prompts, keys = _subject_keys(request, key_at)
         essences = view.task.queries([ESSENCE.format(fact.head) for fact in request.facts])
         folder = cached_assets_path("lmc_interp") if cache is None else Path(cache).expanduser()
         write_keys = whitened(view, keys, corpus_blocks(view.task, corpus, corpus_tokens), folder)
@@ -115,15 +117,13 @@ def edit_rome(
     fitted = [_fitted(request, terms, group, prompts, essences, steps) for group in groups]
     terms = replace(terms, values=terms.values * torch.cat(fitted))
     own = WeightDelta(origin=Origin.of(view), terms=terms, term_of_query=torch.cat(groups))
-    succeeded = score_in_parts(view, request.queries, own, metric=flips_to(request.targets)).bool()
+    succeeded = score_in_parts(view, request.queries, own, metric=flips_to(request.new)).bool()
     warn_of_failures(succeeded, "Those edits change nothing.", stacklevel=4)
     edit = request.edit(terms.scaled(succeeded), terms.values.norm(dim=1) * succeeded, succeeded)
     return edit if isinstance(facts, Fact) else Edits(edit)
 
 
-def _subject_keys(
-    request: Request, task: TextTask, key_at: Site | str | None
-) -> tuple[Queries, Keys]:
+def _subject_keys(request: Request, key_at: Site | str | None) -> tuple[Queries, Keys]:
     """Each fact's prompts, next to each other, and their mean key."""
     view, site = request.view, as_site(key_at or "mlp")
     if site.layer is None and site.step is None:
@@ -131,13 +131,10 @@ def _subject_keys(
     layers = layers_of(view.description, site, list(matrices_of(view, "mlp")))
     if len(layers) > 1 or (isinstance(site.pos, int) and site.pos >= 0):
         raise ValueError(f"ROME needs one layer, and any position counted from the end: {site}.")
-    asked = [(prefix, fact) for fact in request.facts for prefix in PREFIXES]
-    prompts = view.task.queries([prefix + fact.query for prefix, fact in asked])
-    if site.pos is None:
-        # Everything up to the subject's end, in case a prefix happens to hold the subject too.
-        leads = [p + f.query[: f.query.index(f.head) + len(f.head)] for p, f in asked]
-        ends = (task.span(p + f.query, lead)[-1] for (p, f), lead in zip(asked, leads, strict=True))
-        site = site.at(pos=per_query(ends))
+    prompts = view.task.queries(
+        [replace(f, relation=prefix + f.relation) for f in request.facts for prefix in PREFIXES]
+    )
+    site = site.at(pos=SUBJECT[-1]) if site.pos is None else site
     keys, plain = read_keys(request.view, prompts, site), slice(None, None, len(PREFIXES))
     return prompts, replace(
         keys,
@@ -171,10 +168,12 @@ def _fitted(
             queries, owners = queries + essences[chosen], torch.cat([owners, open_facts])
         trial = replace(terms[facts], values=terms.values[facts] * values)
         delta = WeightDelta(origin=Origin.of(view), terms=trial, term_of_query=owners)
-        logits = differentiable_logits(view, queries, delta)
-        asked, essence = logits.to(values).log_softmax(dim=1).tensor_split([count * each])
-        targets = request.targets[chosen].repeat_interleave(each)
-        losses = F.nll_loss(asked, targets, reduction="none").view(count, each).mean(dim=1)
+        targets = request.new.main[chosen.repeat_interleave(each)].tolist()
+        answers = Answers.of(targets + [[(0,)]] * (len(queries) - len(targets)))
+        result = differentiable_run(view, queries, delta, answers=answers)
+        chances = result.verdict(answers).log_probability[: len(targets)]
+        losses = -chances.to(values).view(count, each).mean(dim=1)
+        essence = result.answer_logits[len(targets) :].to(values).log_softmax(dim=1)
         total = losses.sum()
         if essences is not None:
             essence_before = essence.detach() if essence_before is None else essence_before

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from lmc_interp.data.facts import Fact
 from lmc_interp.descriptions.views import Model
 from lmc_interp.editing.edit import Edit, Edits
-from lmc_interp.editing.request import Request
+from lmc_interp.editing.request import Request, Tails
 from lmc_interp.editing.strength import Strength, alternatives
 from lmc_interp.sites import Site
 
@@ -29,7 +29,7 @@ def edit_row(
 def edit_row(
     model: Model,
     facts: Iterable[Fact],
-    to: str | Iterable[str],
+    to: Tails,
     *,
     m: int | None = None,
     key_at: Site | str | None = None,
@@ -39,7 +39,7 @@ def edit_row(
 def edit_row(
     model: Model,
     facts: Fact | Iterable[Fact],
-    to: str | Iterable[str],
+    to: Tails,
     *,
     m: int | None = None,
     key_at: Site | str | None = None,
@@ -53,7 +53,8 @@ def edit_row(
     Args:
         model: The model.
         facts: A fact of its graph, or many.
-        to: The new tail, or one for each fact.
+        to: The new tail, or one for each fact. In text, a list in place of one is a tail and its
+            aliases. The write is toward its first token that is not the old tail's.
         m: How many rows to write; by default 1 in an expert and 4 in an MLP.
         key_at: Where the key is taken, and so which matrix is edited, as `at` in `locate`.
         strength: α. By default the first that makes the direct query give the new tail is

@@ -114,6 +114,6 @@ def _succeed(
         term_of_query=torch.arange(len(rows)),
     )
     hits = score_in_parts(
-        request.view, request.queries[rows], delta, metric=flips_to(request.targets[rows])
+        request.view, request.queries[rows], delta, metric=flips_to(request.new[rows])
     )
     return hits.view(strengths.shape).bool()

@@ -36,7 +36,7 @@ KINDS = (
 )
 WHOLE_EDIT = -1
 # The columns of joined trials, and what each holds for a query that it does not apply to.
-NOT_APPLICABLE = {"kind": -1, "split": -1, "old": -1, "expected": -1, "cosine": torch.nan}
+NOT_APPLICABLE = {"kind": -1, "split": -1, "question": -1, "expected": -1, "cosine": torch.nan}
 
 
 @dataclass(frozen=True, eq=False)

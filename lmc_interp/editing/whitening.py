@@ -37,7 +37,7 @@ def whitened(
     matrices, which = torch.column_stack([keys.layers, keys.experts]).unique(
         dim=0, return_inverse=True
     )
-    if preserve is None and not view.task.knows_answers:
+    if preserve is None and view.task.vocabulary.kg is None:
         raise ValueError("This model has no graph, so give text to `preserve`.")
     preserved = view.task.graph.split("atomic") if preserve is None else view.task.queries(preserve)
     result = keys.hidden.double().clone()
@@ -66,7 +66,7 @@ def _cached(measure: Callable[[Queries], Tensor], corpus: Queries, folder: Path)
 def _second_moments(
     view: View, keys: Keys, matrices: Int[Tensor, "matrix 2"], preserved: Queries
 ) -> Float[Tensor, "matrix hidden hidden"]:
-    width, pos = keys.hidden.shape[1], keys.pos if view.task.knows_answers else None
+    width, pos = keys.hidden.shape[1], None if preserved.kg is None else keys.pos
     uses = view.description.matrices[keys.component]
     places = {
         point: Place(Site(point.name, pos=pos), point)

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
 
 from jaxtyping import Bool, Int
 from torch import Tensor
 
 from lmc_interp.data.queries import Queries
 from lmc_interp.descriptions.description import Point
+from lmc_interp.engine.donation import Donation
 from lmc_interp.engine.place import Activations, Place
 from lmc_interp.engine.rows import Rows
 
@@ -37,6 +37,15 @@ class Targets:
         """Each token's position within its query."""
         return place.positions(self.rows)[self.row, self.column]
 
+    def pick(self, place: Place, table: Tensor, row: Int[Tensor, " token"]) -> Activations:
+        """Each token's entry of a [row, column, ...] table, which may have one column for all.
+
+        Columns line up at the right, since a pass may be narrower than the table.
+        """
+        n_columns = place.positions(self.rows).shape[1]
+        column = (self.column - n_columns) % table.shape[1]
+        return table[row.to(table.device), column.to(table.device)]
+
     def gather(self, activation: Tensor) -> Activations:
         """These tokens of a [batch, pos, ...] tensor."""
         return activation.flatten(end_dim=1).index_select(0, self.token)
@@ -49,7 +58,7 @@ class Firing:
     Attributes:
         inputs: The activations at the points that the action `reads`.
         output: The whole activation, after the hooks and actions that come before this one.
-        donated: The place's activations in the action's donors, as [row, column, ...].
+        donated: What the action's donation gave, as [row, column, ...].
     """
 
     inputs: Mapping[Point, Tensor]
@@ -67,7 +76,10 @@ class Action:
 
     place: Place
 
-    needs_whole_batch: ClassVar[bool] = False
+    @property
+    def needs_whole_batch(self) -> bool:
+        """Whether it looks at all of `Firing.output`, and expects one row for each query there."""
+        return False
 
     def change(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
         """The new values of the place's selected features at the target tokens."""
@@ -82,8 +94,8 @@ class Action:
         return ()
 
     @property
-    def donors(self) -> Queries | None:
-        """Queries to run first, without interventions, for `Firing.donated`."""
+    def donation(self) -> Donation | None:
+        """What must run first, for `Firing.donated`."""
         return None
 
     @property

@@ -20,9 +20,11 @@ from lmc_interp.descriptions.observers import EARLIER_FORWARD
 from lmc_interp.descriptions.view import View
 from lmc_interp.descriptions.views import Model, view_of
 from lmc_interp.engine.blocks import OPEN, AppliedBlock, blocks_on, entrances_of
+from lmc_interp.engine.donors import run_donors
 from lmc_interp.engine.intervention import Intervention
-from lmc_interp.engine.planner import check_outer_edits, run_donors
+from lmc_interp.engine.planner import check_outer_edits
 from lmc_interp.engine.variant import Variant, joined_masks, masked_weights
+from lmc_interp.modules import module_at
 
 _CHANGING_DETOURS = threading.RLock()
 
@@ -38,10 +40,11 @@ def applied(model: Model, *interventions: Intervention) -> Iterator[Model]:
     view = view_of(model)
     variant = Variant.bind(view, interventions)
     check_outer_edits(view, variant)
-    for action in variant.actions:
-        if (donors := action.donors) is not None:
-            action.place.check(donors, int(donors.lengths.min()))
-    block, entrances = AppliedBlock(view, variant, run_donors(view, [variant])), entrances_of(view)
+    for donation in (action.donation for action in variant.actions):
+        if donation is not None:
+            donation.check()
+    block, entrances = AppliedBlock(view, variant, run_donors([variant], None)), entrances_of(view)
+    entrances += [module_at(view.root, path) for path in view.description.text_entrances]
     try:
         OPEN[block] = entrances
         for entrance in entrances:
@@ -57,8 +60,11 @@ def _add_detour(module: nn.Module) -> None:
     # A bound method: nnsight and twins then call it with the module that they mean.
     @wraps(type(module).forward)  # `generate` reads the signature.
     def detour(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if blocks := blocks_on(module):
+        blocks = blocks_on(module)
+        if blocks and module in entrances_of(blocks[0].view):
             return _call_twin(module, blocks, args, kwargs)
+        for complete in blocks[0].view.description.text_entrances.values() if blocks else ():
+            kwargs |= complete(module, _named(module, args, kwargs))
         return _usual_forward(module)(*args, **kwargs)
 
     with _CHANGING_DETOURS:
@@ -88,8 +94,7 @@ def _call_twin(
     module: nn.Module, blocks: list[AppliedBlock], args: Any, kwargs: dict[str, Any]
 ) -> Any:
     view, hooks, batch = blocks[0].view, [], torch.Size()
-    arguments = signature(type(module).forward).bind_partial(module, *args, **kwargs).arguments
-    arguments |= kwargs
+    arguments = _named(module, args, kwargs)
     continues = _continues_from_a_cache(arguments)
     if any(block.variant.actions for block in blocks):
         tokens, is_token = _tokens_of(view, arguments, continues)
@@ -108,6 +113,10 @@ def _call_twin(
     finally:
         for entrance in view.description.entrances:  # Or a cycle would keep its weights alive.
             _remove_detour(twin[entrance])
+
+
+def _named(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return signature(type(module).forward).bind_partial(module, *args, **kwargs).arguments | kwargs
 
 
 def _continues_from_a_cache(arguments: dict[str, Any]) -> bool:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from lmc_interp.descriptions.attaching import Hook, next_rank
 from lmc_interp.descriptions.view import View
-from lmc_interp.engine.hooks import Recorded, acting, padded_offsets, targets_of
+from lmc_interp.engine.donation import Donated
+from lmc_interp.engine.hooks import acting, padded_offsets, work_of
 from lmc_interp.engine.rows import Rows
 from lmc_interp.engine.variant import Variant
 from lmc_interp.modules import module_at
@@ -26,7 +27,7 @@ class AppliedBlock:
 
     view: View
     variant: Variant
-    donated: Recorded
+    donated: Donated
     rank: int = field(default_factory=next_rank)
     thread: int = field(default_factory=threading.get_ident)
 
@@ -43,8 +44,8 @@ class AppliedBlock:
         if continues and any(action.needs_positions for action in actions):
             raise ValueError(
                 "A call that continues from cached keys has lost its positions, which this "
-                "intervention needs. Generate with use_past_kv_cache=False (TransformerLens) or "
-                "use_cache=False (Hugging Face)."
+                "intervention needs. Use `li.generate`, or pass use_past_kv_cache=False "
+                "(TransformerLens) or use_cache=False (Hugging Face)."
             )
         lengths = is_token.sum(dim=1)
         width = int(lengths.max())
@@ -57,11 +58,14 @@ class AppliedBlock:
         vocabulary = self.view.task.vocabulary
         on_the_left = is_token.byte().argsort(dim=1, stable=True)[:, -width:]
         queries = vocabulary.like(tokens.where(is_token, vocabulary.pad).gather(1, on_the_left))
-        self.variant.check(queries.like(queries.tokens.cpu()), int(lengths.min()))
-        rows = Rows(queries, torch.arange(len(queries), device=tokens.device))
-        offsets = padded_offsets(is_token, width)
-        work = [(a, targets_of(rows, a.place.positions(rows), offsets)) for a in actions]
-        return acting(work, self.donated, self.rank)
+        queries = queries.like(queries.tokens.cpu())
+        rows = Rows.of(queries, torch.arange(len(queries), device=tokens.device))
+        return self.hooks_on(rows, padded_offsets(is_token, width))
+
+    def hooks_on(self, rows: Rows, offsets: Int[Tensor, "row pos"]) -> list[Hook]:
+        """Its hooks for a call of the library's own, which knows where the queries end."""
+        self.variant.check(rows.source)
+        return acting(work_of(self.variant.actions, rows, offsets), self.donated, self.rank)
 
 
 # The blocks of all threads, oldest first, each with the modules through which its model is called.

@@ -6,75 +6,106 @@ from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lmc_interp.descriptions.attaching import READS, Hook
 from lmc_interp.descriptions.calling import Stop, call
 from lmc_interp.engine.blocks import blocks_around
-from lmc_interp.engine.hooks import Recorded, acting, recording, targets_of
+from lmc_interp.engine.hooks import Offsets, Recorded, acting, recording, work_of
 from lmc_interp.engine.passes import Outcome, Pass, Shortcuts
+from lmc_interp.engine.place import Place
 
 
 def run_call(job: Pass, shortcuts: Shortcuts) -> Outcome:
     """Every token of every variant goes through every layer."""
     rows, count = job.rows, len(job.variants)
-    starts = torch.arange(count * len(rows), device=rows.index.device).view(count, -1, 1)
-    offsets = starts * rows.width + columns_of(job)
+    batch_rows = torch.arange(count * len(rows), device=rows.index.device)
+    offsets = offsets_of(job, batch_rows.view(count, -1))
     work = [
-        (action, targets_of(rows, action.place.positions(rows), own))
+        item
         for variant, own in zip(job.variants, offsets, strict=True)
-        for action in variant.all_actions
+        for item in work_of(variant.all_actions, rows, own)
     ]
     recorded: Recorded = {}
-    hooks = acting(work, job.donated) + [recording(p, rows, offsets, recorded) for p in job.record]
-    if shortcuts.stops_early and not job.needs_logits:
-
-        def stop_when_done(_: Tensor) -> None:
-            if len(recorded) == len(job.record):
-                raise Stop
-
-        hooks += [Hook(point, stop_when_done, READS) for point in {p.point for p in job.record}]
-    logits = answer_logits(job, starts.flatten() % len(rows), hooks, shortcuts)
+    hooks = acting(work, job.donated) + recorders(job, job.record, offsets, recorded, shortcuts)
+    logits = answer_logits(job, batch_rows % len(rows), hooks, shortcuts)
     return None if logits is None else logits.unflatten(0, (count, -1)), recorded
 
 
 def columns_of(job: Pass) -> Int[Tensor, "row pos"]:
-    """Where each position of each query lies in the batch that the model is given."""
+    """Where each position of each row lies in the batch, counted with the cached columns."""
     rows = job.rows
-    columns = torch.arange(rows.width, device=rows.index.device).expand(len(rows), -1)
     if job.view.description.padding == "right":
-        return columns
-    return (columns - rows.lengths[:, None]) % rows.width
+        return torch.arange(rows.all_width, device=rows.index.device).expand(len(rows), -1)
+    return rows.columns
+
+
+def offsets_of(job: Pass, batch_rows: Int[Tensor, "variant row"]) -> Offsets:
+    """The offsets, if each variant's rows are these rows of the batch. Cached tokens have none."""
+    columns = columns_of(job) - job.rows.n_cached
+    offsets = batch_rows[..., None] * (job.rows.all_width - job.rows.n_cached) + columns
+    return offsets.where(columns >= 0, -1) if job.rows.n_cached else offsets
+
+
+def recorders(
+    job: Pass, places: Sequence[Place], offsets: Offsets, into: Recorded, shortcuts: Shortcuts
+) -> list[Hook]:
+    """Hooks that record some places, and that end the call then if it needs no logits."""
+    hooks = [recording(place, job.rows, offsets, into) for place in places]
+    if job.needs_logits or not shortcuts.stops_early:
+        return hooks
+
+    def stop_when_done(_: Tensor) -> None:
+        if len(into) == len(places):
+            raise Stop
+
+    return hooks + [Hook(point, stop_when_done, READS) for point in {p.point for p in places}]
 
 
 def answer_logits(
     job: Pass, chosen: Int[Tensor, " n"], hooks: Sequence[Hook], shortcuts: Shortcuts
-) -> Float[Tensor, "n d_vocab"] | None:
+) -> Float[Tensor, "scored d_vocab"] | None:
     """Call the model on these of the pass's rows, which may repeat. None if a hook stopped it."""
     view, rows, description = job.view, job.rows, job.view.description
-    padded = (rows.by_position if description.padding == "right" else rows.queries.tokens)[chosen]
-    is_token = padded != rows.queries.pad
+    tokens, is_token = (each[chosen] for each in _batch(job))
     is_ragged = not is_token.all()
     if is_ragged:
         _require_padding(description.padding, hooks)
-    tokens = padded.clamp(min=0)
-    outer = [hook for block in blocks_around(view) for hook in block.hooks(tokens, is_token)]
-    positions = rows.lengths + view.task.answer_positions(rows.queries)
-    answers = columns_of(job).gather(1, positions[:, None])[chosen, 0]
+    outer = [
+        hook
+        for block in blocks_around(view)
+        if block.variant.actions  # Then every pass is one variant on all its rows.
+        for hook in block.hooks_on(rows, offsets_of(job, chosen[None])[0])
+    ]
+    batch_row, step = rows.is_scored[chosen].nonzero(as_tuple=True)
+    own = chosen[batch_row]
+    positions = (rows.lengths + view.task.answer_positions(rows.queries))[own] + step
+    scored = batch_row, columns_of(job)[own, positions] - rows.n_cached
+    picks_early = shortcuts.unembeds_answers and not any("unembed" in h.point.name for h in hooks)
     with ExitStack() as stack:
-        if shortcuts.unembeds_answers and not any("unembed" in h.point.name for h in hooks):
+        if picks_early:
             assert description.head is not None
-            stack.enter_context(job.twin.wrapping(description.head, partial(_at_columns, answers)))
-            answers = torch.zeros_like(answers)
-        logits = call(
-            job.twin, description, tokens, is_token if is_ragged else None, [*outer, *hooks]
-        )
-    return None if logits is None else logits[torch.arange(len(answers)), answers.to(logits.device)]
+            stack.enter_context(job.twin.wrapping(description.head, partial(_only_at, scored)))
+        mask, fresh = is_token if is_ragged or rows.n_cached else None, tokens[:, rows.n_cached :]
+        logits = call(job.twin, description, fresh, mask, [*outer, *hooks], job.cache)
+    if logits is None:
+        return None
+    return logits[:, 0] if picks_early else logits[tuple(i.to(logits.device) for i in scored)]
 
 
-def _at_columns(columns: Int[Tensor, " row"], forward: Callable[..., Any], x: Tensor) -> Any:
-    return forward(x[torch.arange(len(x)), columns.to(x.device), None])
+def _batch(job: Pass) -> tuple[Int[Tensor, "row column"], Bool[Tensor, "row column"]]:
+    """The tokens and their mask."""
+    rows = job.rows
+    padded = rows.by_position if job.view.description.padding == "right" else rows.all_tokens
+    is_token = padded != rows.queries.pad
+    if job.view.description.padding != "right":
+        is_token[:, rows.width :] = True  # No token sees what follows it, so that needs no mask.
+    return padded.clamp(min=0), is_token
+
+
+def _only_at(tokens: tuple[Tensor, Tensor], forward: Callable[..., Any], x: Tensor) -> Any:
+    return forward(x[tokens[0].to(x.device), tokens[1].to(x.device), None])
 
 
 def _require_padding(side: str | None, hooks: Sequence[Hook]) -> None:

@@ -1,16 +1,17 @@
 """The hooks that carry out actions and record places, in any layout of the tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from lmc_interp.descriptions.attaching import CHANGES, READS, Hook
+from lmc_interp.descriptions.attaching import CHANGES, READS, READS_FIRST, Hook
 from lmc_interp.descriptions.description import Point
 from lmc_interp.engine.action import Action, Firing, Targets
-from lmc_interp.engine.place import Place
+from lmc_interp.engine.donation import Donated
+from lmc_interp.engine.place import Activations, Place
 from lmc_interp.engine.rows import Rows
 
 # Where the token at each position of each query lies in an activation whose batch and position
@@ -40,7 +41,18 @@ def targets_of(
     return Targets(rows, row, column, offsets[row, positions[row, column]])
 
 
-def acting(work: Work, donated: Recorded, rank: int = CHANGES) -> list[Hook]:
+def work_of(
+    actions: Iterable[Action],
+    rows: Rows,
+    offsets: Int[Tensor, "row pos"],
+    among: Bool[Tensor, "row pos"] | None = None,
+) -> Work:
+    """Each action with its targets. Tokens in a cache have had their turn."""
+    among = offsets >= 0 if rows.n_cached else among
+    return [(a, targets_of(rows, a.place.positions(rows), offsets, among)) for a in actions]
+
+
+def acting(work: Work, donated: Donated, rank: int = CHANGES) -> list[Hook]:
     """A hook per point, which carries out its actions in order, and one per point they read."""
     by_point: dict[Point, Work] = {}
     read: dict[Point, None] = {}
@@ -54,31 +66,49 @@ def acting(work: Work, donated: Recorded, rank: int = CHANGES) -> list[Hook]:
 
 
 def _act(
-    work: Work, donated: Mapping[Place, Tensor], inputs: Mapping[Point, Tensor], activation: Tensor
+    work: Work, donated: Donated, inputs: Mapping[Point, Tensor], activation: Tensor
 ) -> Tensor:
     """The activation at one point after its actions. The original is left as it was."""
     axis = work[0][0].place.point.position_axis
     result = activation.movedim(axis, 1).clone(memory_format=torch.contiguous_format)
     for action, targets in work:
         place, query = action.place, targets.query
-        firing = Firing(inputs, result.movedim(1, axis), donated.get(place))
-        old = targets.gather(result)
-        new = place.put(old, action.change(place.take(old, query), targets, firing).to(old), query)
+        given = None if action.donation is None else donated[action.donation]
+        firing, old = Firing(inputs, result.movedim(1, axis), given), targets.gather(result)
+        new = (_changed_keys if "key" in place.axes else _changed)(action, old, targets, firing)
         if place.expert_ids is not None:
             ids = (
                 old if place.expert_ids is place.point else targets.gather(inputs[place.expert_ids])
             )
             held = (ids[..., None] == place.experts(query)[:, None]).any(dim=-1)
             new = new.where(held.view(*held.shape, *[1] * (old.ndim - 2)), old)
-        if "key" in place.axes:  # Nothing may come to attend to padding.
-            new = new.where(targets.rows.queries.is_token[targets.row, None], old)
         result.flatten(end_dim=1).index_copy_(0, targets.token, new)
     return result.movedim(1, axis)
 
 
+def _changed(action: Action, old: Activations, targets: Targets, firing: Firing) -> Activations:
+    place, query = action.place, targets.query
+    return place.put(old, action.change(place.take(old, query), targets, firing).to(old), query)
+
+
+def _changed_keys(action: Action, old: Activations, targets: Targets, firing: Firing) -> Tensor:
+    """Nothing may come to attend to padding, or to a later token of an answer."""
+    rows = targets.rows
+    visible = rows.all_positions[targets.row] >= 0
+    if action.place.covers_answers:
+        last_key = targets.column.clamp(min=rows.width - 1)
+        visible &= torch.arange(rows.all_width, device=visible.device) <= last_key[:, None]
+        new = _changed(action, old, targets, firing)
+        return new.where(visible[:, None, -old.shape[-1] :], old)  # A cache may drop early keys.
+    own, later = old.tensor_split([rows.width], dim=-1)
+    new = _changed(action, own, targets, firing).where(visible[:, None, : rows.width], own)
+    return torch.cat([new, later], dim=-1)
+
+
 def recording(place: Place, rows: Rows, offsets: Offsets, into: Recorded) -> Hook:
     """A hook that keeps a copy of the place's selection, and no more."""
-    return Hook(place.point, lambda x: into.update({place: read(place, x, rows, offsets)}), READS)
+    rank = READS_FIRST if place.is_read_first else READS
+    return Hook(place.point, lambda x: into.update({place: read(place, x, rows, offsets)}), rank)
 
 
 def read(place: Place, activation: Tensor, rows: Rows, offsets: Offsets) -> Tensor:
@@ -86,7 +116,7 @@ def read(place: Place, activation: Tensor, rows: Rows, offsets: Offsets) -> Tens
     if place.expert_ids is not None:
         raise ValueError(
             f"{place.site} cannot be read, since a token may not be routed to that expert. "
-            "Leave out `expert` to read every top-k slot."
+            "Leave out `expert` to read every top-k slot, or use the site 'expert'."
         )
     positions = place.positions(rows)
     tokens = offsets.gather(2, positions.clamp(min=0).expand(len(offsets), -1, -1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from jaxtyping import Bool
 from torch import Tensor
@@ -14,6 +14,9 @@ from lmc_interp.descriptions.view import View
 from lmc_interp.engine.action import Action
 from lmc_interp.errors import unknown
 from lmc_interp.sites import AXES, Site
+
+if TYPE_CHECKING:
+    from lmc_interp.engine.variant import Variant
 
 # For some parameters, by name, which entries are zeroed.
 Masks = Mapping[str, Bool[Tensor, "*shape"]]
@@ -25,10 +28,16 @@ class Intervention:
     """An immutable description of a change. It does nothing until it is run, applied or baked."""
 
     settings: ClassVar[tuple[str, ...]] = ()
+    # If so, `actions_among` is asked in place of `actions`.
+    sees_the_others: ClassVar[bool] = False
 
     def actions(self, view: View) -> list[Action]:
         """Its changes to activations."""
         return []
+
+    def actions_among(self, view: View, others: Variant) -> list[Action]:
+        """Its changes, if they depend on how the queries run under the other interventions."""
+        raise NotImplementedError
 
     def masks(self, view: View) -> Masks:
         """The weights that it zeroes."""
@@ -49,6 +58,11 @@ class Intervention:
         has_site = any(member.name == "site" for member in fields(self))
         return (*(("site", "component", *AXES) if has_site else ()), *self.settings)
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it changes a head, a neuron or an expert alike, whichever others it selects."""
+        return False
+
     def at(self, **values: Any) -> Intervention:
         """A copy with other values on some of its axes: `swap.at(step=2)`."""
         if strays := values.keys() - self.axes:
@@ -58,6 +72,10 @@ class Intervention:
             site = values.pop("site", None) or self.site  # type: ignore[attr-defined]
             settings["site"] = (site if isinstance(site, Site) else Site(site)).at(**values)
         return replace(self, **settings)
+
+    def site_of_axis(self, axis: str) -> tuple[Site, str] | None:
+        """The site and the index of it that an axis sets, if it sets one."""
+        return (self.site, axis) if axis in AXES and hasattr(self, "site") else None
 
     def every(self, description: Description, axis: str) -> Sequence[Any] | None:
         """What `ALL` means on one of its own settings, if it means anything."""

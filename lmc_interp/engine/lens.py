@@ -25,7 +25,8 @@ def lens_readings(
 ) -> Iterator[Float[Tensor, "row d_vocab"]]:
     """The logits at each layer and, within it, at each of the site's positions."""
     if view.description.has_coda:
-        columns = places_of(view.description, site)[0].positions(rows) - rows.lengths[:, None]
+        columns = places_of(view.description, site)[0].positions(rows).clamp(min=0)
+        columns = columns - rows.lengths[:, None]
         for resid in recorded:
             yield from _through_coda(view, rows, resid, columns).unbind(dim=1)
         return

@@ -1,18 +1,21 @@
 """What a forward pass is asked for, and which shortcuts it may take."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
 
 from lmc_interp.descriptions.twin import Twin
 from lmc_interp.descriptions.view import View
+from lmc_interp.engine.donation import Donated
 from lmc_interp.engine.hooks import Recorded
 from lmc_interp.engine.place import Place
 from lmc_interp.engine.rows import Rows
-from lmc_interp.engine.variant import Variant
+from lmc_interp.engine.variant import PLAIN, Variant
 
-AnswerLogits = Float[Tensor, "variant row d_vocab"]
+# At the tokens that `Rows.is_scored` marks, row by row: without continuations, one for each row.
+AnswerLogits = Float[Tensor, "variant scored d_vocab"]
 Outcome = tuple[AnswerLogits | None, Recorded]
 
 
@@ -40,8 +43,9 @@ class Pass:
     Attributes:
         twin: What runs. It has the variants' lesions, which are the same for all.
         record: The places to record.
-        donated: What the actions' donors gave, as [row, column, ...].
+        donated: What the actions' donors gave.
         needs_logits: If not, only the recordings are wanted.
+        cache: The model's keys and values of the rows' cached columns, to which it adds.
     """
 
     view: View
@@ -49,10 +53,11 @@ class Pass:
     rows: Rows
     variants: list[Variant]
     record: list[Place]
-    donated: Recorded
+    donated: Donated
     needs_logits: bool = True
+    cache: Any = None
 
     @property
     def common(self) -> Variant:
         """What acts in all the variants. The run under it alone is the baseline."""
-        return self.variants[0].common or Variant()
+        return self.variants[0].common or PLAIN

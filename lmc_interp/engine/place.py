@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from lmc_interp.data.queries import Queries
+from lmc_interp.data.spans import Span
 from lmc_interp.descriptions.description import Point
 from lmc_interp.engine.rows import Rows
 from lmc_interp.errors import require_one_each, unknown
@@ -37,29 +38,51 @@ class Place:
         queries: If set, only these queries have the site at this hook point.
         expert_ids: If the site selects the top-k slots that hold certain experts, wherever those
             are: the point that says which expert is in each slot.
+        covers_answers: Whether it goes on past the query, over the tokens of an answer.
+        is_read_first: Whether it is recorded before the actions at its point, and not after.
     """
 
     site: Site
     point: Point
     queries: Bool[Tensor, " query"] | None = None
     expert_ids: Point | None = None
+    covers_answers: bool = False
+    is_read_first: bool = False
 
     @property
     def axes(self) -> Mapping[str, int]:
         """The name and size of each axis that follows batch and position."""
         return self.point.axes
 
-    def check(self, queries: Queries, shortest: int) -> None:
+    @property
+    def with_answers(self) -> Place:
+        """The place, going on over the tokens of an answer unless its site gives positions."""
+        return replace(self, covers_answers=self.site.pos is None)
+
+    @property
+    def feature_shape(self) -> list[int]:
+        """The size of each axis of its selection."""
+        given = {
+            axis: index_tensor(self.site.indices[axis])
+            for axis in self.axes
+            if axis in self.site.indices
+        }
+        return [given[axis].shape[1] if axis in given else n for axis, n in self.axes.items()]
+
+    def check(self, queries: Queries) -> None:
         """Refuse queries that lack a selected position, or that per-query indices do not fit."""
         for axis, index in self.site.indices.items():
             if isinstance(index, PerQuery):
                 require_one_each(len(index.values), f"values for {axis}", len(queries))
         pos = self.site.indices.get("pos")
+        if isinstance(pos, Span):
+            pos.table(queries)
+            return
         if isinstance(pos, PerQuery):
             limits = zip(pos.values.tolist(), queries.lengths.tolist(), strict=True)
         elif pos is not None:
             listed = (pos,) if isinstance(pos, int) else pos
-            limits = zip(listed, [shortest] * len(listed), strict=True)
+            limits = zip(listed, [queries.shortest] * len(listed), strict=True)
         else:
             return
         for position, length in limits:
@@ -68,8 +91,17 @@ class Place:
 
     @property
     def is_per_query(self) -> bool:
-        """Whether queries differ in what is selected."""
-        return any(isinstance(index, PerQuery) for index in self.site.indices.values())
+        """Whether queries of one length may differ in what is selected."""
+        return any(isinstance(index, PerQuery | Span) for index in self.site.indices.values())
+
+    def n_positions(self, queries: Queries) -> Int[Tensor, " query"]:
+        """How many positions it selects in each query."""
+        pos = self.site.indices.get("pos")
+        if isinstance(pos, Span):
+            return (pos.table(queries) >= 0).sum(dim=1)
+        if pos is None:
+            return queries.lengths.cpu()
+        return torch.full((len(queries),), index_tensor(pos).shape[1])
 
     @property
     def indexed_axis(self) -> str | None:
@@ -79,9 +111,15 @@ class Place:
     def positions(self, rows: Rows) -> Int[Tensor, "row column"]:
         """The selected positions of each query; negative where a column has none."""
         pos = self.site.indices.get("pos")
-        if pos is not None and pos not in rows.memo:
-            rows.memo[pos] = lookup(index_tensor(pos), rows.index) % rows.lengths[:, None]
-        positions = rows.positions if pos is None else rows.memo[pos]
+        if pos is None:
+            positions = rows.all_positions if self.covers_answers else rows.positions
+        elif pos in rows.memo:
+            positions = rows.memo[pos]
+        elif isinstance(pos, Span):
+            positions = rows.memo[pos] = lookup(pos.table(rows.source), rows.index)
+        else:
+            positions = lookup(index_tensor(pos), rows.index) % rows.lengths[:, None]
+            rows.memo[pos] = positions
         if self.queries is None:
             return positions
         return positions.where(lookup(self.queries, rows.index)[:, None], -1)

@@ -9,7 +9,7 @@ from lmc_interp.data.search import first_where
 from lmc_interp.descriptions.description import Description, Point
 from lmc_interp.engine.place import Place, index_tensor
 from lmc_interp.errors import unknown
-from lmc_interp.sites import AXES, COMPONENTS, PerQuery, Site, as_site
+from lmc_interp.sites import AXES, COMPONENTS, FEATURE_AXES, PerQuery, Site, as_site
 
 QueryMask = Bool[Tensor, " query"] | None
 
@@ -17,6 +17,8 @@ QueryMask = Bool[Tensor, " query"] | None
 def places_of(description: Description, site: Site | str) -> list[Place]:
     """The hook points that a site covers. A site that does not exist is an error."""
     site = as_site(site)
+    if paired := site.pair_by_pair:
+        return [place for each in paired for place in places_of(description, each)]
     name = COMPONENTS.get(site.component, site.component)
     masks: dict[str, QueryMask] = {name: None}
     if name not in description.hook_names and not name.startswith(("blocks.", "steps.")):
@@ -105,7 +107,7 @@ def feature_sizes(description: Description, point: Point) -> dict[str, int]:
 def _with_plain_features(site: Site, sizes: dict[str, int]) -> Site:
     """The site with its head, expert and neuron checked, and counted from zero."""
     for axis, index in site.indices.items():
-        if axis not in ("head", "expert", "neuron"):
+        if axis not in FEATURE_AXES:
             continue
         if axis not in sizes:
             valid = ", ".join(["step", "layer", "pos", *sizes])

@@ -11,10 +11,13 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lmc_interp.counting import Rate
+from lmc_interp.data.answers import Answers
 from lmc_interp.data.queries import Queries
+from lmc_interp.engine.continuations import Continuations, Later
 from lmc_interp.engine.place import Place
+from lmc_interp.engine.verdict import Verdict
 from lmc_interp.errors import unknown
-from lmc_interp.sites import PerQuery, Site, as_site
+from lmc_interp.sites import Site, as_site, is_single
 from lmc_interp.tasks.task import Task
 
 
@@ -30,6 +33,8 @@ class Result:
     queries: Queries
     answer_logits: Float[Tensor, "query d_vocab"]
     recorded: Mapping[Site, Tensor] = field(default_factory=dict)
+    continuations: Continuations | None = None
+    later: Later | None = None
 
     def __getitem__(self, site: Site | str) -> Tensor:
         if as_site(site) not in self.recorded:
@@ -41,7 +46,7 @@ class Result:
 
     @cached_property
     def predictions(self) -> Int[Tensor, " query"]:
-        """The top token, among entities for compositions and among all for atomic ones."""
+        """The top token. For a graph's compositions, it is the top entity."""
         return self.task.predictions(self.queries, self.answer_logits)
 
     @property
@@ -51,16 +56,25 @@ class Result:
 
     @property
     def correct(self) -> Bool[Tensor, " query"]:
-        """Whether each prediction is the graph's answer, or one of its several."""
-        return self.predictions == self.likeliest(self.task.true_answers(self.queries))
+        """Whether the model gives each query's true answer, or one of its several."""
+        return self.verdict(self.task.true_answers(self.queries)).is_said(self.predictions)
 
-    def likeliest(self, true_answers: Int[Tensor, " query"]) -> Int[Tensor, " query"]:
-        """The true answers, with the model's favourite where a query has several."""
-        return self.task.likeliest(self.queries, self.answer_logits, true_answers)
+    def verdict(self, answers: Answers, index: Int[Tensor, " query"] | None = None) -> Verdict:
+        """What it makes of some answers. Without continuations, of their first tokens.
+
+        Args:
+            index: Which of the answers' queries it holds, if not all.
+        """
+        numbers = answers.numbers if index is None else answers.numbers_of(index)
+        first, later = answers.tokens[numbers, 0].to(self.answer_logits.device), None
+        if self.continuations and self.later is not None and answers in self.continuations.turns:
+            turns = self.continuations.turns[answers][numbers].to(self.later.device)
+            later = self.later.gather(1, turns[..., None].expand(-1, -1, 2))
+        return Verdict(self.answer_logits, first, later)
 
     @property
     def accuracy(self) -> Rate:
-        """How many predictions are the graph's answer."""
+        """How many queries get their true answer."""
         return Rate.of(self.correct.cpu().numpy())
 
 
@@ -72,9 +86,7 @@ def layers_per_query(places: Sequence[Place]) -> int:
 def kept_axes(places: Sequence[Place]) -> list[bool]:
     """Which of [layer, pos, *features] a recording of these places has."""
     place = places[0]
-    single = {
-        axis for axis, index in place.site.indices.items() if isinstance(index, int | PerQuery)
-    }
+    single = {axis for axis, index in place.site.indices.items() if is_single(index)}
     listed = any(isinstance(index, tuple) for index in (place.site.step, place.site.layer))
     several_layers = listed or layers_per_query(places) > 1
     return [several_layers, *(axis not in single for axis in ("pos", *place.axes))]

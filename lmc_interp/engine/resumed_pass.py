@@ -9,6 +9,7 @@ injects its input resumes rightly too.
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,15 +21,15 @@ from lmc_interp.descriptions.attaching import first_of, with_first
 from lmc_interp.descriptions.calling import running_layers
 from lmc_interp.descriptions.description import Point
 from lmc_interp.descriptions.view import View
-from lmc_interp.engine.call_pass import answer_logits, columns_of, run_call
-from lmc_interp.engine.hooks import acting, targets_of
+from lmc_interp.engine.call_pass import answer_logits, columns_of, offsets_of, recorders, run_call
+from lmc_interp.engine.hooks import Recorded, Work, acting, work_of
 from lmc_interp.engine.passes import Outcome, Pass, Shortcuts
 from lmc_interp.engine.variant import Variant
 from lmc_interp.modules import all_modules, module_at
 
 
 def run_resumed(job: Pass, shortcuts: Shortcuts) -> Outcome:
-    """The variants that leave the baseline at the same layer share a call. Nothing is recorded."""
+    """The variants that leave the baseline at the same layer share a call."""
     outputs: list[Any] = []
 
     def keep(layer: int, run: Callable[[], Any]) -> Any:
@@ -36,18 +37,21 @@ def run_resumed(job: Pass, shortcuts: Shortcuts) -> Outcome:
         return outputs[-1]
 
     with running_layers(job.twin, job.view.description, keep):
-        alone = Pass(job.view, job.twin, job.rows, [job.common], [], job.donated)
-        baseline, _ = run_call(alone, shortcuts)
-    assert baseline is not None
-    logits, never = baseline.repeat(len(job.variants), 1, 1), job.rows.width
+        baseline, recorded = run_call(replace(job, variants=[job.common]), shortcuts)
+    count, never = len(job.variants), job.rows.all_width
+    logits = None if baseline is None else baseline.repeat(count, 1, 1)
+    recorded = {place: values.repeat_interleave(count, dim=0) for place, values in recorded.items()}
     layers = [_first_layer(job.view, variant) for variant in job.variants]
     positions = torch.stack([_first_positions(job, variant) for variant in job.variants])
+    scored_row, _ = job.rows.is_scored.nonzero(as_tuple=True)
     for start in set(layers):
         starts_here = torch.tensor(layers, device=positions.device) == start
         first = positions.where(starts_here[:, None], never)
         if (runs := first < never).any():
-            logits[runs] = _run_from(job, shortcuts, start, first, outputs)
-    return logits, {}
+            changed = _run_from(job, shortcuts, start, first, outputs, recorded)
+            if logits is not None and changed is not None:
+                logits[runs[:, scored_row]] = changed
+    return logits, recorded
 
 
 def _first_layer(view: View, variant: Variant) -> int:
@@ -64,16 +68,11 @@ def _first_layer(view: View, variant: Variant) -> int:
 
 
 def _first_positions(job: Pass, variant: Variant) -> Int[Tensor, " row"]:
-    """Each query's first position that the variant can change; the width if there is none."""
-    rows, is_causal = job.rows, job.view.description.is_causal
-    first = torch.full_like(rows.index, rows.width)
-    for action in variant.actions:
-        positions = action.place.positions(rows)
-        # Where one action is idle, another of the variant is counted at its own, earlier position.
-        idle = action.idle(rows) if variant.is_undisturbed and is_causal else None
-        reached = positions >= 0 if idle is None else (positions >= 0) & ~idle
-        first = first.minimum(positions.where(reached, rows.width).amin(dim=1))
-    return first if is_causal else first.where(first == rows.width, 0)
+    """Each row's first position that the variant can change; its width if there is none."""
+    rows = job.rows
+    if job.view.description.is_causal:
+        return variant.first_reached(rows)
+    return torch.full_like(rows.index, 0 if variant.actions else rows.all_width)
 
 
 def _run_from(
@@ -82,28 +81,32 @@ def _run_from(
     start: int,
     first: Int[Tensor, "variant row"],
     outputs: list[Any],
-) -> Tensor:
-    """The answer logits of each variant and row that has a first position."""
+    recorded: Recorded,
+) -> Tensor | None:
+    """The logits of each variant and row that has a first position. It amends their recordings."""
     view, rows, layers = job.view, job.rows, job.view.description.layers
-    runs, columns = first < rows.width, columns_of(job)
+    runs = first < rows.all_width
     variants, chosen = runs.nonzero(as_tuple=True)
-    offsets = (runs.flatten().cumsum(0).view_as(runs)[..., None] - 1) * rows.width + columns
+    numbers = variants.unique()
+    offsets = offsets_of(job, (runs.flatten().cumsum(0).view_as(runs) - 1).clamp(min=0))
 
     def is_skipped(point: Point) -> bool:
         layer = point.layer
         return layer is not None and layer < start and _is_inside(view, point, layers[layer].body)
 
-    work = [
-        (action, targets_of(rows, action.place.positions(rows), offsets[n], among))
-        for n in variants.unique().tolist()
-        for among in [runs[n, :, None].expand(-1, rows.width)]
-        for action in job.variants[n].all_actions
-        if not is_skipped(action.place.point)
-    ]
+    places = [place for place in job.record if not is_skipped(place.point)]
+    if not places and not job.needs_logits:
+        return None
+    work: Work = []
+    for n in numbers.tolist():
+        actions = (a for a in job.variants[n].all_actions if not is_skipped(a.place.point))
+        work += work_of(actions, rows, offsets[n], runs[n, :, None].expand(-1, rows.all_width))
+    fresh: Recorded = {}
     hooks = [hook for hook in acting(work, job.donated) if not is_skipped(hook.point)]
-    position_in_column = columns.argsort(dim=1)[chosen]
+    hooks += recorders(job, places, offsets[numbers], fresh, shortcuts)
+    position_in_column = columns_of(job).argsort(dim=1)[chosen]
     live = position_in_column >= first[variants, chosen, None]
-    live &= position_in_column < rows.lengths[chosen, None]
+    live &= position_in_column < rows.all_lengths[chosen, None]
     skips_positions = not live.all()
 
     def run_layer(layer: int, run: Callable[[], Any]) -> Any:
@@ -125,7 +128,10 @@ def _run_from(
 
     with running_layers(job.twin, view.description, run_layer):
         logits = answer_logits(job, chosen, hooks, shortcuts)
-    assert logits is not None
+    for place, values in fresh.items():
+        is_new = place.positions(rows) >= first[numbers, :, None]
+        is_new = is_new.view(*is_new.shape, *[1] * len(place.axes)).to(values.device)
+        recorded[place][numbers] = values.where(is_new, recorded[place][numbers])
     return logits
 
 

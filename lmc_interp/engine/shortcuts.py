@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from lmc_interp.descriptions.description import Description
-from lmc_interp.descriptions.trial import agree, checking, holds, trial_tokens
+from lmc_interp.descriptions.trial import TRIAL_TOKENS, agree, checking, holds, trial_tokens
 from lmc_interp.descriptions.view import View
 from lmc_interp.engine.action import Action, Firing, Targets
 from lmc_interp.engine.call_pass import run_call
@@ -63,13 +63,16 @@ def _tried(view: View) -> Shortcuts:
 
 
 def _trial_pass(view: View) -> Pass:
-    """Two queries with a common start, changed early in the model and late."""
+    """Two queries with a common start, changed early in the model and late, and continued."""
     description, vocabulary = view.description, view.task.vocabulary
     tokens = trial_tokens(description, torch.device("cpu"))
     tokens[1, 1:3] = tokens[0, :2]
     if description.padding is not None:
         tokens[1, 0] = vocabulary.pad
-    rows = Rows.of(vocabulary.like(tokens), torch.arange(2, device=view.device))
+    both = torch.arange(2, device=view.device)
+    rows = Rows.of(vocabulary.like(tokens), both)
+    if description.is_causal and tokens.shape[1] == TRIAL_TOKENS:
+        rows = Rows.of(vocabulary.like(tokens[:, :-1]), both).continued(tokens[:, -1:])
     layers = {0, description.n_layers // 2, description.n_layers - 1}
     sites = [Site("resid_pre", layer=layer, pos=-2) for layer in sorted(layers)]
     variants = [Variant(actions=[_Reverse(*places_of(description, site))]) for site in sites]

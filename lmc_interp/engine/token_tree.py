@@ -33,14 +33,14 @@ class TokenTree:
 
     def __init__(self, rows: Rows, variants: Sequence[Variant], common: Variant) -> None:
         self._rows, device = rows, rows.index.device
-        self._position = torch.arange(rows.width, device=device)
+        self._position = torch.arange(rows.all_width, device=device)
         self._baseline_ids, n_baseline = _prefix_ids(rows, _groups(rows, [common])[0])
         self._variant_ids, self._n_ids = _variant_ids(
             rows, variants, self._baseline_ids, n_baseline
         )
-        shape = (len(variants), len(rows), rows.width)
+        shape = (len(variants), len(rows), rows.all_width)
         self.split = torch.zeros(shape, dtype=torch.bool, device=device)
-        self.needed = self._position < rows.lengths[:, None]
+        self.needed = self._position < rows.all_lengths[:, None]
         self.state = rows.by_position.reshape(1, -1)
         self.offsets = (
             torch.arange(self.state.shape[1], device=device).view(shape[1:]).expand(shape)
@@ -61,9 +61,14 @@ class TokenTree:
         """Mark the positions that attend to a split one: all that come after it."""
         self.split = self.split.cumsum(dim=2) > 0
 
-    def need_only(self, positions: Int[Tensor, "row column"]) -> None:
-        """Mark all other positions as done with."""
-        self.needed = (positions[..., None] == self._position).any(dim=1)
+    def need_only(
+        self, scored: tuple[Tensor, Tensor], recorded: Sequence[Int[Tensor, "row column"]]
+    ) -> None:
+        """Mark all as done with, but for these rows and positions, and these tables of more."""
+        self.needed = torch.zeros_like(self.needed)
+        self.needed[scored] = True
+        for positions in recorded:
+            self.needed |= (positions[..., None] == self._position).any(dim=1)
 
     def regroup(self) -> None:
         """Make `state`, `offsets` and `layout` follow the marks.
@@ -77,7 +82,7 @@ class TokenTree:
 
         Nothing is sorted, since ids are small and dense. One spare id collects what is not needed.
         """
-        width, spare = self._rows.width, self._n_ids
+        width, spare = self._rows.all_width, self._n_ids
         ids = self._variant_ids.where(self.split, self._baseline_ids).where(self.needed, spare)
         stand_in_of_id = ids.new_full((spare + 1,), -1)
         stand_in_of_id.scatter_(0, ids.flatten(), torch.arange(ids.numel(), device=ids.device))

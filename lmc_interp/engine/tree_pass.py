@@ -31,9 +31,8 @@ class _Planned:
 
 def run_tree(job: Pass) -> Outcome:
     """Run the model stage by stage, on the distinct token states only."""
-    with (
-        ExitStack() as detaching
-    ):  # Each point is reached once, so its hooks can stay till the end.
+    # Each point is reached once, so its hooks can stay till the end.
+    with ExitStack() as detaching:
         return _run_stages(job, detaching)
 
 
@@ -49,6 +48,8 @@ def _run_stages(job: Pass, detaching: ExitStack) -> Outcome:
             planned = _Planned(number, action, action.place.positions(rows))
             by_stage.setdefault(action.place.point.stage, []).append(planned)
 
+    scored_row, step = rows.is_scored.nonzero(as_tuple=True)
+    scored_position = rows.lengths[scored_row] - 1 + step
     common_actions = job.common.actions
     tree = TokenTree(rows, job.variants, job.common)
     recorded: Recorded = {}
@@ -67,7 +68,7 @@ def _run_stages(job: Pass, detaching: ExitStack) -> Outcome:
             has_followers_left = not stage.attends and (has_followers_left or has_changed)
         if index == last_attention + 1:  # From here on, no token affects another.
             read = [p.positions(rows) for p in job.record if p.point.stage >= index]
-            tree.need_only(torch.cat([rows.lengths[:, None] - 1, *read], dim=1))
+            tree.need_only((scored_row, scored_position), read)
         if has_changed or index == last_attention + 1:
             tree.regroup()
         hooks = _acting(job, tree, common, own) if own or common else []
@@ -79,7 +80,7 @@ def _run_stages(job: Pass, detaching: ExitStack) -> Outcome:
         tree.state = getattr(job.twin.to_call(stage.module), stage.method)(tree.state, tree.layout)
     if not job.needs_logits:
         return None, recorded
-    answers = tree.offsets.gather(2, (rows.lengths - 1).expand(len(job.variants), -1)[..., None])
+    answers = tree.offsets[:, scored_row, scored_position]
     assert description.head is not None
     logits = job.twin.to_call(description.head)(tree.state[0]).index_select(0, answers.flatten())
     return logits.unflatten(0, answers.shape[:2]), recorded
@@ -89,10 +90,8 @@ def _split_reached(job: Pass, tree: TokenTree, own: list[_Planned], router: str 
     """Split the tokens that a stage's actions can change."""
     rows, routing = job.rows, None
     for planned in own:
-        reached, positions = planned.positions >= 0, planned.positions.clamp(min=0)
-        idle = planned.action.idle(rows) if job.variants[planned.variant].is_undisturbed else None
-        if idle is not None:
-            reached = reached & ~idle
+        reached = job.variants[planned.variant].reached(planned.action, rows)
+        positions = planned.positions.clamp(min=0)
         if router is not None and (experts := planned.action.only_through(rows)) is not None:
             if routing is None:
                 routing = job.twin.to_call(router).route(tree.state.detach())[2][0]

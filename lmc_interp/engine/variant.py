@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from lmc_interp.data.queries import Queries
@@ -16,6 +16,9 @@ from lmc_interp.engine.action import Action
 from lmc_interp.engine.intervention import Intervention, Masks, flatten
 from lmc_interp.engine.rows import Rows
 from lmc_interp.modules import weight_at
+
+# Few, since each may hold masks as large as the model.
+_MOST_SHARED = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +40,39 @@ class Variant:
         listed = flatten(interventions)
         together = listed if common is None else common.interventions + listed
         merged_edits(view, (each.retargeted for each in together))
+        if any(each.sees_the_others for each in together):
+            return cls._with_others_in_view(view, together)
         masks = joined_masks(each.masks(view) for each in listed)
         return cls(listed, [a for each in listed for a in each.actions(view)], masks, common)
+
+    @classmethod
+    def shared(cls, view: View, interventions: Sequence[Intervention]) -> Variant:
+        """`bind`, but the same object as lately for the same interventions.
+
+        The variants of a sweep then share a run under it.
+        """
+        if not interventions:
+            return PLAIN
+        recent, key = view.memo.setdefault("shared variants", {}), tuple(interventions)
+        recent[key] = recent.pop(key, None) or cls.bind(view, key)
+        if len(recent) > _MOST_SHARED:
+            del recent[next(iter(recent))]
+        return recent[key]
+
+    @classmethod
+    def _with_others_in_view(cls, view: View, together: list[Intervention]) -> Variant:
+        """Those that depend on the run under the others act first, and the others on top."""
+        others = cls.shared(view, [each for each in together if not each.sees_the_others])
+        actions: list[Action] = []
+        for each in (each for each in together if each.sees_the_others):
+            own, taken = each.actions_among(view, others), {a.place.point for a in actions}
+            if shared := taken.intersection(action.place.point for action in own):
+                raise ValueError(
+                    f"Two paths end at {shared.pop().name}, where one would undo the other. Give "
+                    "all the senders to one `patch_path`."
+                )
+            actions += own
+        return cls(together, actions + others.actions, others.masks)
 
     @property
     def all_interventions(self) -> list[Intervention]:
@@ -59,17 +93,35 @@ class Variant:
         """The common masks together with its own."""
         return self.masks if self.common is None else joined_masks([self.common.masks, self.masks])
 
-    @property
-    def is_undisturbed(self) -> bool:
-        """Donors run without interventions, so under any other even an equal donor differs."""
-        common = self.common or Variant()
-        return not (self.masks or common.masks or common.actions)
-
-    def check(self, queries: Queries, shortest: int) -> None:
+    def check(self, queries: Queries) -> None:
         """Refuse queries on which an action could not fire."""
         for action in self.all_actions:
-            action.place.check(queries, shortest)
+            action.place.check(queries)
             action.check(queries)
+
+    def reached(self, action: Action, rows: Rows) -> Bool[Tensor, "row column"]:
+        """Which of an action's positions it can take away from the baseline, in a causal model.
+
+        An action may be idle where its donor equals the query. Donors run undisturbed, so that
+        holds only before the first position that the common interventions change.
+        """
+        positions, common = action.place.positions(rows), self.common or PLAIN
+        idle = None if self.masks or common.masks else action.idle(rows)
+        if idle is None:
+            return positions >= 0
+        return (positions >= 0) & ~(idle & (positions < common.first_reached(rows)[:, None]))
+
+    def first_reached(self, rows: Rows) -> Int[Tensor, " row"]:
+        """The first such position of any of its own actions; `all_width` if there is none."""
+        if self not in rows.memo:
+            first = torch.full_like(rows.index, rows.all_width)
+            for action in self.actions:
+                reached = action.place.positions(rows).where(
+                    self.reached(action, rows), rows.all_width
+                )
+                first = first.minimum(reached.amin(dim=1))
+            rows.memo[self] = first
+        return rows.memo[self]
 
     def alike(self, rows: Rows) -> Int[Tensor, " row"]:
         """Queries of one length with the same number are changed alike."""
@@ -79,6 +131,9 @@ class Variant:
         if not given:
             return torch.zeros_like(rows.index)
         return given[0] if all(n is given[0] or n.equal(given[0]) for n in given) else rows.index
+
+
+PLAIN = Variant()
 
 
 def joined_masks(several: Iterable[Masks]) -> Masks:

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lmc_interp.data.graph import KnowledgeGraph
+from lmc_interp.data.spans import Span
 from lmc_interp.descriptions.description import Component, Description, Matrix, Point
 from lmc_interp.descriptions.matrices import Shown, by_expert
 from lmc_interp.descriptions.view import View
@@ -108,7 +109,7 @@ class WeightDelta(Intervention):
     scale: float = 1.0
     step: Index = None
     layer: Index = None
-    pos: Index = None
+    pos: Index | Span = None
     term_of_query: Int[Tensor, " query"] | None = None
 
     settings = ("scale", "step", "layer", "pos")
@@ -129,12 +130,12 @@ class WeightDelta(Intervention):
                 continue
             matrix = matrices[layer]
             if self.term_of_query is None:
-                place = Place(site, matrix.output, queries)
+                place = Place(site, matrix.output, queries).with_answers
                 actions.append(AddTerms(place, matrix, terms[uses[layer]]))
             else:
                 own = uses[layer][self.term_of_query]
                 place = Place(site, matrix.output, own if queries is None else own & queries)
-                actions.append(AddOwnTerm(place, matrix, terms, self.term_of_query))
+                actions.append(AddOwnTerm(place.with_answers, matrix, terms, self.term_of_query))
         if not actions:
             raise ValueError(
                 f"This edit cannot act at {site}: the weights that it changes are used only at "

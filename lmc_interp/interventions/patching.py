@@ -1,33 +1,37 @@
-"""Patching: replacing the activation at a site."""
+"""Patching: replacing the activation at a site, or adding to it."""
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import isfinite
+from numbers import Real
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from einops import einsum
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from torch import Tensor
 from transformer_lens import ActivationCache
 
-from lmc_interp.data.queries import Pairs, Queries, QueriesLike
+from lmc_interp.data.queries import Pairs, QueriesLike
 from lmc_interp.descriptions.view import View
 from lmc_interp.descriptions.views import Model, view_of
-from lmc_interp.engine.action import Action, Firing, Targets
+from lmc_interp.engine.action import Action
+from lmc_interp.engine.answers import answers_to
+from lmc_interp.engine.donation import Donation
 from lmc_interp.engine.intervention import Intervention
-from lmc_interp.engine.metrics import answer_tokens
-from lmc_interp.engine.place import Activations, Place, lookup
+from lmc_interp.engine.place import Place
 from lmc_interp.engine.resolve import places_of
-from lmc_interp.engine.rows import Rows
-from lmc_interp.errors import require_one_each
+from lmc_interp.engine.variant import PLAIN
 from lmc_interp.interventions.directions import output_directions
-from lmc_interp.interventions.sources import Mean, Noise, Table, from_cache, from_mean, from_tensor
-from lmc_interp.sites import Site, as_site
+from lmc_interp.interventions.noising import AddNoise, Noise
+from lmc_interp.interventions.reading import Read, donor_queries
+from lmc_interp.interventions.replacing import Donate, Fill, Replace
+from lmc_interp.interventions.sources import Mean, Table, from_cache, from_mean, from_tensor
+from lmc_interp.sites import AXES, FEATURE_AXES, Site, as_site
 
-Source = QueriesLike | ActivationCache | Mapping[str, Tensor] | Mean | Noise | float
+Source = QueriesLike | ActivationCache | Mapping[str, Tensor] | Read | Mean | Noise | float
 
 
 def patch(
@@ -37,9 +41,9 @@ def patch(
 
     Args:
         site: Where.
-        source: What goes there. Donor queries (`Queries`, strings or token ids), one for each
-            recipient; a cache from `run_with_cache`; a number; a float tensor shaped like
-            `result[site]` or like one token's features; `mean(queries)`; or `noise(std)`.
+        source: What goes there. Donor queries, one for each recipient; `read` of another site;
+            a cache from `run_with_cache`; a number; a float tensor shaped like `result[site]` or
+            like one token's features; `mean(queries)`; or `noise(std)`.
         hold: Directions whose span keeps the recipient's own value (Eq. 7), for all queries or
             for each. With `answer_directions` this is HOLDANS.
     """
@@ -54,210 +58,159 @@ def ablate(site: Site | str) -> Patch:
     return patch(site, 0.0)
 
 
+def add(site: Site | str, vector: Tensor | Read | Mean | float, scale: float = 1.0) -> Add:
+    """Steer: add `scale` times a vector to the activation at a site.
+
+    Args:
+        site: Where. Without `pos` it is added to every token, generated ones too.
+        vector: A tensor shaped like one token's features or like `result[site]`; or what `read`
+            or `mean` gives.
+        scale: A sweep can go over it.
+    """
+    if isinstance(vector, Tensor | np.ndarray):
+        vector = torch.as_tensor(vector)
+        vector = vector.clone() if vector.is_floating_point() else vector.double()
+    elif not isinstance(vector, Read | Mean | int | float):
+        raise TypeError(f"`add` takes a tensor, a `read` or a `mean`, not {type(vector).__name__}.")
+    return Add(as_site(site), vector, scale=scale)
+
+
 def answer_directions(model: Model, pairs: Pairs) -> Float[Tensor, "pair 2 d_model"]:
     """The raw output embeddings of each recipient's and donor's answer, for `patch(..., hold=)`.
 
-    Without a graph, the answers are the model's own.
+    Of a long answer it is the first token's. Queries that have no true answers get the model's.
     """
     view = view_of(model)
     sides = [view.task.queries(side) for side in (pairs.recipient, pairs.donor)]
-    answers = [answer_tokens(view, side, side) for side in sides]
-    return torch.stack(
-        [output_directions(view, *each) for each in zip(sides, answers, strict=True)], dim=1
-    )
+    directions = [output_directions(view, s, answers_to(view, s, s).first_tokens) for s in sides]
+    return torch.stack(directions, dim=1)
 
 
 @dataclass(frozen=True, eq=False)
 class Patch(Intervention):
-    """Made by `patch`. A sweep can go over the site's fields and over "source"."""
+    """Made by `patch`. A sweep can go over the site's fields and over "source".
+
+    With noise it can also go over "std" and "seed", and with a `read` over the fields of that
+    site, as "source_layer" and so on.
+    """
 
     site: Site
     source: Source
     basis: Float[Tensor, "#query n d_model"] | None = field(default=None, repr=False)
 
-    settings = ("source",)
+    settings: ClassVar[tuple[str, ...]] = ("source",)
 
     def __repr__(self) -> str:
+        return f"patch({self.site}, {self._shown}{'' if self.basis is None else ', hold=...'})"
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return (*super().axes, *self._axes_of_source)
+
+    @property
+    def is_elementwise(self) -> bool:
         source = self.source
-        if isinstance(source, Tensor | ActivationCache | Mapping | list):
-            source = f"<{type(source).__name__}>"
-        return f"patch({self.site}, {source}{'' if self.basis is None else ', hold=...'})"
+        if isinstance(source, Read):
+            return self.basis is None and not source.site.indices.keys() & set(FEATURE_AXES)
+        has_features = isinstance(source, Tensor) and source.is_floating_point() and source.ndim
+        return self.basis is None and not has_features
+
+    def at(self, **values: Any) -> Intervention:
+        source: Any = self.source
+        own = {name: values.pop(name) for name in self._axes_of_source if name in values}
+        if own and isinstance(source, Read):
+            indices = {name.removeprefix("source_"): value for name, value in own.items()}
+            values["source"] = replace(source, site=source.site.at(**indices))
+        elif own:
+            values["source"] = replace(source, **own)
+        return super().at(**values)
+
+    def site_of_axis(self, axis: str) -> tuple[Site, str] | None:
+        if isinstance(self.source, Read) and axis in self._axes_of_source:
+            return self.source.site, axis.removeprefix("source_")
+        return super().site_of_axis(axis)
 
     def actions(self, view: View) -> list[Action]:
+        return list(self._replacements(view))
+
+    def _replacements(self, view: View) -> Sequence[Replace]:
         places, source, basis = places_of(view.description, self.site), self.source, self.basis
         if basis is not None and places[0].axes != {"d_model": basis.shape[-1]}:
             raise ValueError(
                 f"`hold` needs a site whose vectors lie in the residual stream, with the "
                 f"directions' {basis.shape[-1]} dimensions; {self.site} has {places[0].axes}."
             )
-        if isinstance(source, Noise | Mean) and places[0].point.name.endswith("expert_ids"):
+        if isinstance(source, Noise | Mean) and _holds_ids(places[0]):
             raise ValueError("Expert ids take neither noise nor a mean; patch 'router' instead.")
         if isinstance(source, Noise):
-            return [AddNoise(place, basis, source) for place in places]
-        if isinstance(source, Mean):
-            tables = [from_mean(view, source, place) for place in places]
-        elif isinstance(source, ActivationCache | Mapping):
-            tables = [from_cache(view, source, place) for place in places]
-        elif isinstance(source, int | float | np.number) or (
-            isinstance(source, Tensor) and _is_values(source, places)
-        ):
-            values = (
-                source if isinstance(source, Tensor) else torch.tensor(source, dtype=torch.float64)
-            )
-            _check_expert_ids(values, places[0], view.description.n_experts)
-            tables = from_tensor(values, places)
+            return [AddNoise.of(place, basis, source) for place in places]
+        if (tables := self._tables(view, places)) is not None:
+            return [Fill.of(p, basis, table) for p, table in zip(places, tables, strict=True)]
+        if isinstance(source, Read):
+            donations = source.donations(view, self.site, places)
         else:
-            # One object for all variants of a sweep, so that the donors run once per pass.
-            _, donors = view.memo.get(id(source)) or (source, view.task.queries(source))
-            view.memo[id(source)] = source, donors
-            return [Donate(place, basis, donors) for place in places]
-        return [Fill(place, basis, table) for place, table in zip(places, tables, strict=True)]
+            donors = donor_queries(view, source)
+            donations = [Donation(view, donors, PLAIN, (place,)) for place in places]
+        return [Donate(p, basis, each) for p, each in zip(places, donations, strict=True)]
 
-
-@dataclass(frozen=True, eq=False)
-class Replace(Action):
-    """New values, less any part of the change that lies in the span of `basis`."""
-
-    basis: Float[Tensor, "#query n d_model"] | None
-
-    def new_values(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
-        raise NotImplementedError
-
-    def change(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
-        new = self.new_values(old, targets, firing).to(old)
-        if self.basis is None:
-            return new
-        basis = lookup(self.basis, targets.query).to(old)
-        held = einsum(old - new, basis, "token d, token n d -> token n")
-        return new + einsum(held, basis, "token n, token n d -> token d")
-
-    def check(self, queries: Queries) -> None:
-        if self.basis is not None and len(self.basis) > 1:
-            require_one_each(len(self.basis), "sets of directions to hold", len(queries))
-
-    def alike(self, rows: Rows) -> Int[Tensor, " row"] | None:
-        per_query = self.basis is not None and len(self.basis) > 1
-        return rows.index if per_query else None
-
-
-@dataclass(frozen=True, eq=False)
-class Donate(Replace):
-    """Each query gets what its donor has at the same place."""
-
-    source: Queries
+    def _tables(self, view: View, places: list[Place]) -> list[Table] | None:
+        """The values for each place, if they are known without running donors."""
+        source = self.source
+        if isinstance(source, Mean):
+            return [from_mean(view, source, place) for place in places]
+        is_cache = isinstance(source, Mapping) and not {"input_ids", "role"} & set(source)
+        if is_cache or isinstance(source, ActivationCache):
+            return [from_cache(view, source, place) for place in places]  # type: ignore[arg-type]
+        if isinstance(source, int | float | np.number):
+            source = torch.tensor(source, dtype=torch.float64)
+        # An integer tensor is donors' tokens, except where the activations are integers too.
+        if isinstance(source, Tensor) and (
+            source.is_floating_point() or source.ndim == 0 or _holds_ids(places[0])
+        ):
+            _check_expert_ids(source, places[0], view.description.n_experts)
+            return from_tensor(source, places)
+        return None
 
     @property
-    def donors(self) -> Queries:
-        return self.source
-
-    def new_values(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
-        assert firing.donated is not None
-        return firing.donated[targets.row, targets.column]
-
-    def check(self, queries: Queries) -> None:
-        super().check(queries)
-        require_one_each(len(self.source), "donors", len(queries))
-        self.place.check(self.source, int(self.source.lengths.min()))
-        _check_lengths(self.place, self.source, queries)
-
-    def alike(self, rows: Rows) -> Int[Tensor, " row"]:
-        return rows.index
-
-    def idle(self, rows: Rows) -> Bool[Tensor, "row column"] | None:
-        if self.source not in rows.memo:
-            rows.memo[self.source] = _common_prefix(rows, Rows.of(self.source, rows.index))
-        return self.place.positions(rows) < rows.memo[self.source][:, None]
-
-
-@dataclass(frozen=True, eq=False)
-class Fill(Replace):
-    """Values that are known beforehand."""
-
-    table: Table
-
-    def new_values(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
-        values = self.table.values.to(old.device)
-        chosen = values[targets.query % len(values), targets.column % values.shape[1]]
-        if self.place.point.name.endswith("router_logits"):  # A softmax over infinities is NaN.
-            return chosen.to(old).nan_to_num(nan=torch.nan)
-        return chosen
-
-    def check(self, queries: Queries) -> None:
-        super().check(queries)
-        table, width = self.table, queries.tokens.shape[1]
-        if table.is_per_query:
-            require_one_each(len(table.values), "sets of values", len(queries))
-        if table.origin is not None:
-            _check_lengths(self.place, table.origin, queries)
-        elif table.width is not None and (queries.lengths != table.width).any():
-            raise ValueError(
-                f"The cache does not say where its padding is, so the queries must all have its "
-                f"{table.width} tokens. Give the donors themselves as the source."
-            )
-        elif self.place.site.pos is None and table.values.shape[1] not in (1, width):
-            raise ValueError(f"The values have {table.values.shape[1]} positions, not {width}.")
+    def _axes_of_source(self) -> tuple[str, ...]:
+        if isinstance(self.source, Read):
+            return tuple(f"source_{axis}" for axis in AXES)
+        return ("std", "seed") if isinstance(self.source, Noise) else ()
 
     @property
-    def needs_positions(self) -> bool:
-        return self.place.site.pos is not None or self.table.values.shape[1] > 1
-
-    def alike(self, rows: Rows) -> Int[Tensor, " row"] | None:
-        return rows.index if self.table.is_per_query else super().alike(rows)
+    def _shown(self) -> str:
+        is_long = isinstance(self.source, Tensor | ActivationCache | Mapping | list)
+        return f"<{type(self.source).__name__}>" if is_long else str(self.source)
 
 
-@dataclass(frozen=True, eq=False)
-class AddNoise(Replace):
-    """Noise that depends only on the seed, the hook point, the query and the position."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Add(Patch):
+    """Made by `add`. A sweep can go over "scale" too."""
 
-    noise: Noise
+    scale: float = 1.0
 
-    def new_values(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
-        rows = targets.rows
-        queries, lengths = rows.by_position.tolist(), rows.lengths.tolist()
-        positions = targets.position(self.place).tolist()
-        drawn, generator = torch.empty(old.shape), torch.Generator()
-        for values, row, position in zip(drawn, targets.row.tolist(), positions, strict=True):
-            key = (self.noise.seed, self.place.point.name, position, queries[row][: lengths[row]])
-            values.normal_(generator=generator.manual_seed(zlib.crc32(repr(key).encode())))
-        return old + self.noise.std * drawn.to(old)
+    settings = ("source", "scale")
 
-    def alike(self, rows: Rows) -> Int[Tensor, " row"]:
-        return rows.index
+    def __post_init__(self) -> None:
+        if not isinstance(self.scale, Real) or not isfinite(self.scale):
+            raise ValueError(f"scale must be a finite number, not {self.scale!r}.")
 
+    def __repr__(self) -> str:
+        return f"add({self.site}, {self._shown}, scale={self.scale})"
 
-def _common_prefix(rows: Rows, donors: Rows) -> Int[Tensor, " row"]:
-    """How many first tokens a query and its donor share; 0 unless their positions line up."""
-    if donors.width != rows.width:
-        return torch.zeros_like(rows.index)
-    shared = (donors.by_position == rows.by_position).cumprod(dim=1).sum(dim=1)
-    return shared.where(donors.lengths == rows.lengths, 0)
+    def actions(self, view: View) -> list[Action]:
+        if _holds_ids(places_of(view.description, self.site)[0]):
+            raise ValueError("Nothing can be added to expert ids; add to 'router' instead.")
+        return [replace(action, added=self.scale) for action in self._replacements(view)]
 
 
-def _is_values(source: Tensor, places: list[Place]) -> bool:
-    """An integer tensor is donors' tokens, except where the activations are integers too."""
-    return (
-        source.is_floating_point()
-        or source.ndim == 0
-        or places[0].point.name.endswith("expert_ids")
-    )
+def _holds_ids(place: Place) -> bool:
+    return place.point.name.endswith("expert_ids")
 
 
 def _check_expert_ids(values: Tensor, place: Place, n_experts: int) -> None:
-    if (
-        place.point.name.endswith("expert_ids")
-        and not torch.isin(values, torch.arange(n_experts).to(values)).all()
-    ):
+    if _holds_ids(place) and not torch.isin(values, torch.arange(n_experts).to(values)).all():
         raise ValueError(f"Expert ids must be whole numbers from 0 to {n_experts - 1}.")
-
-
-def _check_lengths(place: Place, origin: Queries, queries: Queries) -> None:
-    if (place.site.pos is None or "key" in place.axes) and (
-        origin.lengths != queries.lengths
-    ).any():
-        raise ValueError(
-            f"The source's queries differ in length from the recipients, so their positions do "
-            f"not line up at {place.site}. Give the site a `pos`, or use equal lengths."
-        )
 
 
 def _orthonormal(directions: Float[Tensor, "*query n d"]) -> Float[Tensor, "#query n d"]:

@@ -40,8 +40,7 @@ class Rewrite(Intervention):
         """The new values of some tokens. Each row may depend only on its own row of the arguments.
 
         Args:
-            values: The site's selected features, as [token, *features], for any of its tokens in
-                any order.
+            values: The site's selected features. Each row is one of its tokens, in any order.
             query: Each token's query, as an index into the call's queries.
             pos: Its position within that query.
         """
@@ -53,7 +52,8 @@ class Rewrite(Intervention):
 
     def actions(self, view: View) -> list[Action]:
         return [
-            _Rewriting(place, self) for place in places_of(view.description, as_site(self.site))
+            _Rewriting(place.with_answers, self)
+            for place in places_of(view.description, as_site(self.site))
         ]
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformer_lens import ActivationCache
 
 from lmc_interp.data.queries import Queries, QueriesLike
+from lmc_interp.data.spans import Span
 from lmc_interp.descriptions.view import View
 from lmc_interp.engine.hooks import padded_offsets, read
 from lmc_interp.engine.place import Place, index_tensor
@@ -15,7 +16,7 @@ from lmc_interp.engine.planner import execute
 from lmc_interp.engine.result import kept_axes, layers_per_query
 from lmc_interp.engine.rows import Rows
 from lmc_interp.engine.variant import Variant
-from lmc_interp.sites import Site
+from lmc_interp.sites import PerQuery, Site
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,27 +26,9 @@ class Mean:
     over: QueriesLike
 
 
-@dataclass(frozen=True)
-class Noise:
-    """The activation itself plus Gaussian noise. Made by `noise`."""
-
-    std: float
-    seed: int
-
-
 def mean(over: QueriesLike) -> Mean:
     """A patch source: the site's mean over these queries, position by position."""
     return Mean(over)
-
-
-def noise(std: float, seed: int = 0) -> Noise:
-    """A patch source: the activation plus Gaussian noise, as in causal tracing.
-
-    A query gets the same noise in whatever batch it runs.
-    """
-    if not 0 <= std < float("inf"):
-        raise ValueError(f"The noise's standard deviation must be 0 or more, not {std}.")
-    return Noise(std, seed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +51,7 @@ def from_tensor(tensor: Tensor, places: list[Place]) -> list[Table]:
     place, kept = places[0], kept_axes(places)
     sizes = {"layer": layers_per_query(places), "pos": 0, **place.axes}
     for axis, index in place.site.indices.items():
-        if axis in sizes and axis != "layer":
+        if axis in sizes and axis != "layer" and not isinstance(index, Span):
             sizes[axis] = index_tensor(index).shape[1]
     axes = {"query": 0} | {
         axis: n for (axis, n), keep in zip(sizes.items(), kept, strict=True) if keep
@@ -92,16 +75,16 @@ def from_tensor(tensor: Tensor, places: list[Place]) -> list[Table]:
 
 def from_cache(view: View, cache: ActivationCache | Mapping[str, Tensor], place: Place) -> Table:
     """The place's part of a cache from `run_with_cache`."""
+    if place.point.summands_of is not None:
+        raise ValueError("No cache holds the site 'expert'. Give the donors themselves.")
     if place.point.name not in cache.keys():  # noqa: SIM118 - ActivationCache has no __contains__.
         raise ValueError(f"The cache has no {place.point.name}; it was left out of that run.")
     activation, tokens = cache[place.point.name].to(view.device), getattr(cache, "input_ids", None)
     if not getattr(cache, "has_batch_dim", True):
         activation = activation[None]
     shape = activation.movedim(place.point.position_axis, 1).shape
-    is_known = tokens is not None
-    tokens = (
-        torch.zeros(shape[:2], dtype=torch.long) if tokens is None else torch.atleast_2d(tokens)
-    )
+    is_known = tokens is not None and not _may_be_padded(view, torch.atleast_2d(tokens))
+    tokens = torch.atleast_2d(tokens) if is_known else torch.zeros(shape[:2], dtype=torch.long)
     owner_graph = getattr(getattr(cache, "model", None), "kg", view.task.vocabulary.kg)
     features = tuple(size or shape[1] for size in place.axes.values())
     if shape != (*tokens.shape, *features) or owner_graph != view.task.vocabulary.kg:
@@ -109,7 +92,7 @@ def from_cache(view: View, cache: ActivationCache | Mapping[str, Tensor], place:
             f"The cached {place.point.name} is of another model or graph, or was cut by pos_slice."
         )
     origin = view.task.queries(tokens) if is_known else Queries(tokens)
-    place.check(origin, int(origin.lengths.min()))
+    place.check(origin)
     is_token = (view.task.is_token(tokens) if is_known else origin.is_token).to(view.device)
     if "key" in place.axes and not origin.is_token.equal(is_token.cpu()):
         raise ValueError("To patch attention from a cache, pad on the left and no further.")
@@ -118,13 +101,32 @@ def from_cache(view: View, cache: ActivationCache | Mapping[str, Tensor], place:
     return Table(values, origin if is_known else None, is_per_query=True, width=rows.width)
 
 
+def _may_be_padded(view: View, tokens: Tensor) -> bool:
+    """A cache keeps no mask, and nothing else tells a text's padding from its tokens."""
+    pad = getattr(view.task.vocabulary.tokenizer, "pad_token_id", None)
+    if pad is None:
+        return False
+    is_pad = tokens == pad
+    at_the_ends = is_pad.cummin(dim=1).values | is_pad.flip(1).cummin(dim=1).values.flip(1)
+    return bool((at_the_ends != at_the_ends[0]).any())
+
+
 def from_mean(view: View, source: Mean, place: Place) -> Table:
     """The place's mean. The variants of a sweep that differ only in features share one run."""
-    if (place.indexed_axis and place.is_per_query) or place.expert_ids:
+    if isinstance(place.site.indices.get(place.indexed_axis or ""), PerQuery) or place.expert_ids:
         raise ValueError(f"{place.site} selects other features in each query, so has no mean.")
     queries = view.task.queries(source.over)
-    if place.site.pos is None and not queries.is_token.all():
-        raise ValueError("A mean over queries of different lengths needs a site with `pos`.")
+    if (
+        isinstance(place.site.pos, Span)
+        and not isinstance(place.site.pos.words, str)
+        and place.site.pos.words
+    ):
+        raise ValueError("A mean takes `SUBJECT` or one span for all queries, not one for each.")
+    if place.n_positions(queries).diff().any():
+        raise ValueError(
+            "A mean over queries of different lengths needs a site with `pos`, and as many "
+            "positions in each."
+        )
     key = (source, place.point.name, place.site.pos)
     if key not in view.memo:
         whole = replace(place, site=Site(place.point.name, pos=place.site.pos), queries=None)

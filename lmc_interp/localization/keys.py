@@ -8,16 +8,18 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lmc_interp.data.queries import Queries
+from lmc_interp.data.spans import Span
 from lmc_interp.descriptions.description import Component, Matrix
 from lmc_interp.descriptions.matrices import Shown
 from lmc_interp.descriptions.view import View
+from lmc_interp.engine.answers import usual_answers
 from lmc_interp.engine.budget import own_batches
 from lmc_interp.engine.metrics import flips_to
 from lmc_interp.engine.resolve import layers_of, layers_with
 from lmc_interp.engine.run import record
 from lmc_interp.errors import require_count
 from lmc_interp.localization.lens import first_true, read_layers
-from lmc_interp.sites import COMPONENTS, Index, PerQuery, Site, as_site, per_query
+from lmc_interp.sites import COMPONENTS, Index, Site, as_site, is_single, per_query
 
 PAPER_ROWS = {"memory": 1, "mlp": 4}
 
@@ -33,7 +35,7 @@ class Keys:
 
     component: Component
     is_routed: bool
-    pos: Index
+    pos: Index | Span
     layers: Int[Tensor, " query"]
     experts: Int[Tensor, " query"]
     weights: Float[Tensor, " query"]
@@ -57,14 +59,15 @@ def read_keys(
 ) -> Keys:
     """The dominant expert and its hidden vector, or the MLP's, at each query's site.
 
-    Of several MLPs, it is the first after which the lens reads the answer: the graph's, if any.
+    Of several MLPs, it is the first after which the lens reads the answer: these tokens, or
+    else the query's usual one. A mixture's experts count as its MLP here.
     """
     site, component = _key_site(view, queries, at)
     matrices = matrices_of(view, component)
     candidates = torch.tensor(sorted(layers_of(view.description, site, list(matrices))))
     layers = candidates[0].expand(len(queries))
     with own_batches():
-        if component == "mlp" and len(candidates) > 1:
+        if (component == "mlp" or view.description.memory_is_in_mlp) and len(candidates) > 1:
             layers = candidates[_first_readable(view, queries, candidates.tolist(), answers)]
         matrix, here = (
             matrices[int(layers[0])],
@@ -101,7 +104,7 @@ def _first_readable(
             f"Name one layer, as in Site('mlp', layer=0). {view.description.refused['lens']}"
         )
     site = Site("resid", layer=layers, pos=_answer_index(view, queries))
-    metric = flips_to(None if view.task.knows_answers else answers)
+    metric = flips_to(usual_answers(queries) if answers is None else answers)
     return first_true(read_layers(view, queries, site, [metric])[0, :, 0], len(layers) - 1)
 
 
@@ -118,7 +121,7 @@ def _key_site(view: View, queries: Queries, at: Site | str | None) -> tuple[Site
         raise ValueError(f"Facts are located at a 'memory' or an 'mlp' site, not at {site}.")
     given = site.indices
     if given.keys() - {"step", "layer", "pos"} or not all(
-        isinstance(index, int | PerQuery if axis == "pos" else int | tuple)
+        is_single(index) if axis == "pos" else isinstance(index, int | tuple)
         for axis, index in given.items()
     ):
         raise ValueError(f"{site} may give only steps or layers, and a single position.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
@@ -11,12 +11,15 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lmc_interp.data.queries import Queries, QueriesLike
+from lmc_interp.data.spans import FIRST_HOP
 from lmc_interp.descriptions.view import View
 from lmc_interp.descriptions.views import Model, view_of
+from lmc_interp.engine.answers import usual_answers
+from lmc_interp.engine.grids import as_grid, every_position
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.lens import lens_places, lens_readings
-from lmc_interp.engine.measuring import Measuring, MetricLike, as_grid, named_metrics
-from lmc_interp.engine.metrics import flips_to, probability
+from lmc_interp.engine.measuring import Measuring, MetricLike, named_metrics
+from lmc_interp.engine.metrics import correct, flips_to, probability
 from lmc_interp.engine.planner import execute
 from lmc_interp.engine.result import Result
 from lmc_interp.engine.variant import Variant
@@ -36,36 +39,40 @@ def logit_lens(
 
     Args:
         model: The model.
-        queries: Queries of one length.
+        queries: As for `run`. If lengths differ, positions count from the end, and a query is NaN
+            at those that it lacks.
         interventions: Any to act meanwhile.
         metric: As for `sweep`, but a function of your own may get a part of the queries at a
-            time. By default the probability of the graph's answer, or without one of the model's.
+            time. By default the probability of the true answer or, without one, of the model's.
+            Of an answer with several tokens, the lens reads the first.
 
     Returns:
         A grid (layer, pos, query) with a "step" coordinate.
     """
     view = view_of(model)
     checked = view.task.queries(queries)
-    if not checked.is_token.all():
-        raise ValueError("The lens needs queries of one length, so that positions line up.")
-    metric = probability(None if view.task.knows_answers else checked) if metric is None else metric
+    metric = probability(usual_answers(checked)) if metric is None else metric
     metrics = list(named_metrics(metric).values())
     values = read_layers(view, checked, Site("resid"), metrics, *interventions)
-    labels = {"layer": range(values.shape[1]), "pos": range(values.shape[2])}
-    return with_steps(as_grid(values, labels, checked, metric), view)
+    labels = {"layer": range(values.shape[1]), "pos": list(every_position(checked))}
+    return with_steps(as_grid(values, labels, checked, metric, of_positions=True), view)
 
 
 def hop_steps(model: Model, queries: QueriesLike) -> pd.DataFrame:
     """When each hop of 2-hop queries is done: the first layer at which the lens reads its result.
 
-    The first hop's result is the bridge, at the first relation's position; the second's is the
-    answer, at the last. A hop that is never read has a missing layer and step.
+    The first hop's result is the bridge, at that hop's last token; the second's is the answer, at
+    the query's last. A hop that is never read has a missing layer and step. In text, the queries
+    are `Chain`s, and the lens reads a result's first token.
     """
     view = view_of(model)
     checked = view.task.queries(queries)
-    bridges = checked.bridges
+    bridges = view.task.bridges(checked)
     table = pd.DataFrame({"query": checked.text})
-    hops = {"first_hop": (1, flips_to(bridges)), "second_hop": (-1, flips_to(checked))}
+    hops: dict[str, Any] = {
+        "first_hop": (FIRST_HOP[-1], flips_to(bridges)),
+        "second_hop": (-1, correct()),
+    }
     for hop, (pos, metric) in hops.items():
         reads = read_layers(view, checked, Site("resid", pos=pos), [metric])[0, :, 0]
         layers = pd.Series(first_true(reads, otherwise=-1).numpy(), dtype="Int64")

@@ -69,13 +69,12 @@ def locate(
         model: The model.
         facts: Facts of its graph, or of a language model.
         at: A "memory" or "mlp" site; by default the memory if there is one. Of several memory
-            reads the first is taken. Of several MLPs, the first after which the logit lens
-            reads the answer, or else the last.
+            reads the first is taken. Of several MLPs, or layers of a mixture of experts, the first
+            after which the logit lens reads the answer, or else the last.
         m: How many rows to list; by default the paper's 1 for an expert and 4 for an MLP.
     """
     view, listed = view_of(model), listed_facts(facts)
-    queries = view.task.asking(listed)
-    keys = read_keys(view, queries, at, view.task.tokens([fact.tail for fact in listed], queries))
+    keys = read_keys(view, view.task.queries(listed), at)
     columns = [c.tolist() for c in (keys.layers, keys.experts, keys.weights, keys.top_rows(m))]
     locations = [
         Location(

@@ -1,76 +1,82 @@
 """Which experts facts are routed to, and whether compositions go to the same place."""
 
+from collections.abc import Iterable
+
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from lmc_interp.counting import Rate
-from lmc_interp.data.facts import Fact
+from lmc_interp.data.facts import Fact, listed_facts
 from lmc_interp.data.queries import Queries, QueriesLike
-from lmc_interp.data.search import first_where
-from lmc_interp.descriptions.description import Matrix
+from lmc_interp.data.spans import Span
 from lmc_interp.descriptions.matrices import Shown
 from lmc_interp.descriptions.view import View
 from lmc_interp.descriptions.views import Model, view_of
+from lmc_interp.engine.budget import own_batches
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.resolve import steps_with
-from lmc_interp.engine.run import record
+from lmc_interp.engine.run import record_in_parts
 from lmc_interp.localization.keys import matrices_of, read_keys
-from lmc_interp.sites import Site
+from lmc_interp.sites import Site, as_site, is_single
 
 
 def routing(
     model: Model,
     queries: QueriesLike | None = None,
     *interventions: Intervention,
-    pos: int = -1,
+    pos: int | Span = -1,
 ) -> pd.DataFrame:
     """The routing of one position at every memory read; by default, of every fact.
 
     Each row is a query and a step, with the dominant expert, its weight and most active row, the
-    runner-up, and the fan-out: the effective number of experts, 1 / sum(weight²).
+    runner-up, and the fan-out: the effective number of experts, sum(weight)² / sum(weight²).
     """
     view = view_of(model)
     checked = view.task.graph.split("atomic") if queries is None else view.task.queries(queries)
-    steps, matrix = steps_with(view.description, "memory"), _routed_matrix(view)
-    sites = [Site(point.kind, step=steps, pos=pos) for point in matrix.inputs]
-    inputs = (
-        values.cpu().flatten(end_dim=1) for values in record(view, checked, sites, *interventions)
-    )
-    shown = Shown.to(matrix, dict(zip(matrix.inputs, inputs, strict=True)))
-    ids, weights, hidden = shown.ids, shown.gates, shown.hidden
-    weights, order = weights.float().sort(dim=1, descending=True, stable=True)
-    ids, rows = ids.gather(1, order), hidden.abs().max(dim=2).indices.gather(1, order)
+    steps = steps_with(view.description, "memory")
+    ids, weights, rows = (x.flatten(end_dim=1) for x in _reads(view, checked, pos, *interventions))
     columns = {
         "expert": ids[:, 0],
         "weight": weights[:, 0],
         "row": rows[:, 0],
         **({"runner_up": ids[:, 1]} if ids.shape[1] > 1 else {}),
-        "fan_out": 1 / weights.square().sum(dim=1),
+        "fan_out": weights.sum(dim=1).square() / weights.square().sum(dim=1),
     }
     index = pd.MultiIndex.from_product([checked.text, steps], names=["query", "step"])
     return pd.DataFrame({name: c.numpy() for name, c in columns.items()}, index).reset_index()
 
 
-def co_residents(model: Model, fact: Fact, *, at: Site | str = "memory") -> pd.DataFrame:
-    """The other facts with the same dominant expert, by falling cosine of their hidden vectors."""
+def co_residents(
+    model: Model, fact: Fact, *, at: Site | str = "memory", among: Iterable[Fact] | None = None
+) -> pd.DataFrame:
+    """The other facts with the same dominant expert, by falling cosine of their hidden vectors.
+
+    Args:
+        model: The model.
+        fact: Its expert is the one that `locate` finds.
+        at: As in `locate`.
+        among: The facts to look through; by default the graph's.
+    """
     view = view_of(model)
-    kg, atomic = view.task.graph, view.task.graph.split("atomic")
-    [row] = kg.rows_of(fact).tolist()
-    keys = read_keys(view, atomic, at)
+    if among is None and view.task.vocabulary.kg is None:
+        raise ValueError("This model has no graph, so give the facts to look `among`.")
+    keys = read_keys(view, view.task.queries(fact), at)
     if not keys.is_routed:
         raise ValueError(
             f"Co-residents share an expert, so `at` must be a memory with experts, not {at}."
         )
-    shares = keys.experts == keys.experts[row]
-    shares[row] = False
-    others, top = shares.nonzero()[:, 0], keys.top_rows(1)[:, 0]
+    facts = list(view.task.graph.facts) if among is None else listed_facts(among)
+    queries = view.task.graph.split("atomic") if among is None else view.task.queries(facts)
+    theirs = read_keys(view, queries, as_site(at).at(layer=int(keys.layers)))
+    sharing = (theirs.experts == keys.experts).nonzero()[:, 0].tolist()
+    others = [row for row in sharing if facts[row] != fact]
     table = {
-        "fact": [kg.facts[other] for other in others.tolist()],
-        "cosine": F.cosine_similarity(keys.hidden[others], keys.hidden[row]).numpy(),
-        "same_row": (top[others] == top[row]).numpy(),
+        "fact": [facts[row] for row in others],
+        "cosine": F.cosine_similarity(theirs.hidden[others], keys.hidden).numpy(),
+        "same_row": (theirs.top_rows(1)[others, 0] == keys.top_rows(1)[0, 0]).numpy(),
     }
     return pd.DataFrame(table).sort_values("cosine", ascending=False, ignore_index=True)
 
@@ -79,19 +85,21 @@ def reuse(model: Model, queries: QueriesLike, *, seed: int = 0) -> pd.DataFrame:
     """Whether 2-hop queries read their second fact where its direct query does (§5).
 
     At each read, the answer position's dominant expert (level "expert"), or its expert and most
-    active row (level "row"), is compared with that of a direct query at the first read. The
-    direct query is of the second-hop "fact" itself, or of a control: a fact with the "same
-    relation" and another entity, or a "random fact". A router that keys on the relation alone
-    gives reuse at the expert level for free, which the first control shows.
+    active row (level "row"), is compared with that of a direct query at the first read of the
+    same experts. The direct query is of the second-hop "fact" itself, or of a control: a fact with
+    the "same relation" and another entity, or a "random fact". A router that keys on the relation
+    alone gives reuse at the expert level for free, which the first control shows. In text, the
+    queries are `Chain`s, and the controls are drawn from their second facts.
     """
     view = view_of(model)
-    kg, checked = view.task.graph, view.task.queries(queries)
-    _routed_matrix(view)
-    generator = torch.Generator().manual_seed(seed)
-    second = kg.find(checked.bridges, checked.tokens[:, -1])
-    if (row := first_where(second < 0)) is not None:
-        raise ValueError(f"The graph has no second hop for {checked[row].text[0]!r}.")
-    relations = kg.triples[:, 1]
+    checked, kg = view.task.queries(queries), view.task.vocabulary.kg
+    steps = steps_with(view.description, "memory")
+    first_read = {step: steps.index(same[0]) for same in steps_by_matrix(view) for step in same}
+    generator, hops = torch.Generator().manual_seed(seed), view.task.second_facts(checked)
+    pool = list(dict.fromkeys(hops) if kg is None else kg.facts)
+    numbers = {fact: number for number, fact in enumerate(pool)}
+    second = torch.tensor([numbers[fact] for fact in hops])
+    relations = torch.tensor(pd.Series([fact.relation for fact in pool]).factorize()[0])
     references = {
         "fact": second,
         "same relation": _another(second, relations, generator),
@@ -99,12 +107,16 @@ def reuse(model: Model, queries: QueriesLike, *, seed: int = 0) -> pd.DataFrame:
     }
     everyone = torch.stack(list(references.values()))
     distinct, inverse = everyone.clamp(min=0).unique(return_inverse=True)
-    experts, rows = _address(view, kg.split("atomic")[distinct], Site("memory"))
+    direct = view.task.queries([pool[number] for number in distinct.tolist()])
+    with own_batches():
+        (experts, _, rows), (own_experts, _, own_rows) = (
+            _reads(view, q) for q in (direct, checked)
+        )
     table = {}
-    for step in steps_with(view.description, "memory"):
-        own_expert, own_row = _address(view, checked, Site("memory", step=step))
-        same_expert = experts[inverse] == own_expert
-        levels = {"expert": same_expert, "row": same_expert & (rows[inverse] == own_row)}
+    for read, step in enumerate(steps):
+        same_expert = experts[inverse, first_read[step], 0] == own_experts[:, read, 0]
+        same_row = rows[inverse, first_read[step], 0] == own_rows[:, read, 0]
+        levels = {"expert": same_expert, "row": same_expert & same_row}
         for level, matches in levels.items():
             for name, match, exists in zip(references, matches, everyone >= 0, strict=True):
                 table[step, level, name] = _rate_row(match, exists, second)
@@ -113,16 +125,35 @@ def reuse(model: Model, queries: QueriesLike, *, seed: int = 0) -> pd.DataFrame:
     )
 
 
-def _routed_matrix(view: View) -> Matrix:
+def steps_by_matrix(view: View) -> list[list[int]]:
+    """The steps with a memory read, grouped by the experts that they read."""
+    steps, matrices = steps_with(view.description, "memory"), view.description.matrices
+    if "memory" not in matrices:
+        return [steps]
+    groups: dict[str, list[int]] = {}
+    for layer, matrix in matrices["memory"].items():
+        groups.setdefault(matrix.weight.name, []).append(view.description.step_of(layer))
+    return list(groups.values())
+
+
+def _reads(
+    view: View, queries: Queries, pos: int | Span = -1, *interventions: Intervention
+) -> list[Shaped[Tensor, "query read slot"]]:
+    """The experts, their weights and their most active rows, the dominant expert first."""
     matrix = next(iter(matrices_of(view, "memory").values()))
     if matrix.ids is None:
         raise ValueError("This memory has no experts, so nothing is routed.")
-    return matrix
-
-
-def _address(view: View, queries: Queries, at: Site) -> tuple[Tensor, Tensor]:
-    keys = read_keys(view, queries, at)
-    return keys.experts, keys.top_rows(1)[:, 0]
+    if not is_single(pos):
+        raise ValueError(f"Routing is read at one position, such as -1 or SUBJECT[-1], not {pos}.")
+    steps, parts = steps_with(view.description, "memory"), []
+    sites = [Site(point.kind, step=steps, pos=pos) for point in matrix.inputs]
+    for recordings in record_in_parts(view, queries, sites, *interventions):
+        inputs = (values.cpu().flatten(end_dim=1) for values in recordings)
+        shown = Shown.to(matrix, dict(zip(matrix.inputs, inputs, strict=True)))
+        weights, order = shown.gates.float().sort(dim=1, descending=True, stable=True)
+        rows = shown.hidden.abs().max(dim=2).indices
+        parts.append((shown.ids.gather(1, order), weights, rows.gather(1, order)))
+    return [torch.cat(own).unflatten(0, (len(queries), -1)) for own in zip(*parts, strict=True)]
 
 
 def _rate_row(

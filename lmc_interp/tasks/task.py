@@ -3,15 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from lmc_interp.data.answers import Answers
 from lmc_interp.data.facts import Fact
 from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.queries import Queries, QueriesLike
+from lmc_interp.data.words import quoted
 
 Tokens = Int[Tensor, " query"]
 Logits = Float[Tensor, "query d_vocab"]
+# For each query, the ways to write its answer.
+Names = Sequence[Sequence[str]]
 
 
 class Task(ABC):
@@ -19,11 +24,11 @@ class Task(ABC):
 
     Attributes:
         vocabulary: No queries, of the model's graph or tokenizer.
-        knows_answers: Whether queries have true answers. If not, the model's own stand in.
+        stop_tokens: Those that end what the model writes.
     """
 
     vocabulary: Queries
-    knows_answers: bool
+    stop_tokens: Sequence[int] = ()
 
     @property
     def graph(self) -> KnowledgeGraph:
@@ -36,43 +41,42 @@ class Task(ABC):
     def queries(self, source: QueriesLike) -> Queries:
         """Queries that are known to fit the model, on the CPU and padded on the left."""
 
-    @abstractmethod
     def is_token(self, tokens: Int[Tensor, "row pos"]) -> Bool[Tensor, "row pos"]:
-        """False at the padding of token ids that came without a mask."""
-
-    @abstractmethod
-    def asking(self, facts: Sequence[Fact]) -> Queries:
-        """The direct query of each fact."""
-
-    @abstractmethod
-    def subject_positions(self, queries: Queries, subject: str | Sequence[str] | None) -> range:
-        """Where the queries name what they ask about. It must be the same in all."""
+        """False at the padding of token ids that came without a mask. Only a graph's have any."""
+        return torch.ones_like(tokens, dtype=torch.bool)
 
     def answer_positions(self, queries: Queries) -> Int[Tensor, " query"]:
         """Where each query's answer is read, counted from its end."""
         return queries.tokens.new_full((len(queries),), -1)
 
     @abstractmethod
-    def tokens(self, names: Sequence[str], after: Queries) -> Tokens:
-        """The one token that each name is, as the answer to its query."""
+    def answers(self, names: Names, after: Queries) -> Answers:
+        """The tokens of each name, as the answer to its query."""
 
-    def new_tails(self, names: Sequence[str], after: Queries) -> Tokens:
-        """`tokens`, for answers that an edit is to give these queries."""
-        return self.tokens(names, after)
+    def new_tails(self, names: Names, after: Queries) -> Answers:
+        """The answers that an edit is to give these queries."""
+        return self.answers(names, after)
 
     def predictions(self, queries: Queries, logits: Logits) -> Tokens:
-        """The model's answer to each query."""
+        """The token with which the model starts its answer to each query."""
         return logits.max(dim=1).indices
 
     @abstractmethod
-    def true_answers(self, queries: Queries) -> Tokens:
-        """The right answer to each query, on the CPU. A query that has none is an error."""
+    def true_answers(self, queries: Queries) -> Answers:
+        """The right answers to each query. A query that has none is an error."""
 
-    def likeliest(self, queries: Queries, logits: Logits, true_answers: Tokens) -> Tokens:
-        """The true answers, with the model's favourite where a query has several."""
-        return true_answers.to(logits.device)
+    @abstractmethod
+    def bridges(self, chains: Queries) -> Answers:
+        """The result of each 2-hop query's first hop."""
+
+    @abstractmethod
+    def second_facts(self, chains: Queries) -> list[Fact]:
+        """The fact of each 2-hop query's second hop."""
 
 
 def no_true_answer(query: Queries) -> ValueError:
     """The error for a query whose answer is needed and unknown."""
-    return ValueError(f"No graph gives an answer to {query.text[0]!r}, so name the token to score.")
+    return ValueError(
+        f"No graph gives an answer to {quoted(query.text[0])}, and it is no `Fact`, so name the "
+        "token to score."
+    )

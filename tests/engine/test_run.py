@@ -222,8 +222,6 @@ def test_a_model_without_memory_says_so(loop):
 def test_other_mistakes_name_their_cause(lmc):
     with pytest.raises(TypeError, match="only says where"):
         li.run(lmc, "e0 r3", Site("resid"))
-    with pytest.raises(TypeError, match=r"fact\.query"):
-        li.run(lmc, lmc.kg.facts[0])
     with pytest.raises(TypeError, match="ambiguous"):
         Site("router", expert=torch.tensor([1, 2]))
     with pytest.raises(TypeError, match="whole numbers"):

@@ -16,7 +16,8 @@ def logits(model, queries, *interventions):
 @pytest.mark.parametrize("component", COMPONENTS)
 def test_a_patch_from_the_query_itself_changes_nothing(lmc, pairs, component):
     queries, clean = pairs.recipient, last_logits(lmc, pairs.recipient)
-    for source in (queries, lmc.run_with_cache(queries)[1]):
+    cached = [] if component == "expert" else [lmc.run_with_cache(queries)[1]]
+    for source in (queries, *cached):
         close(logits(lmc, queries, patch(component, source)), clean)
         with li.applied(lmc, patch(component, source)):
             close(last_logits(lmc, queries), clean)

@@ -1,0 +1,84 @@
+"""Running one pass, in the way that saves the most."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from lmc_interp.descriptions.twin import Twin
+from lmc_interp.descriptions.view import View
+from lmc_interp.engine.blocks import blocks_around
+from lmc_interp.engine.call_pass import run_call
+from lmc_interp.engine.passes import Outcome, Pass, Shortcuts
+from lmc_interp.engine.resumed_pass import run_resumed
+from lmc_interp.engine.shortcuts import shortcuts_of
+from lmc_interp.engine.tree_pass import run_tree
+from lmc_interp.engine.variant import Variant, joined_masks, masked_weights
+
+# Each token of a tree gathers its own keys, which stops paying on long queries.
+LONGEST_SHARED_QUERY = 32
+# Resuming takes a call for each layer, which pays from this many tokens times d_model².
+LEAST_RESUMED_WORK = 2**20
+
+
+def run_pass(job: Pass, gradients: bool = False) -> Outcome:
+    """The one way in which the library runs a model: sweeps, donors, generation and fitting."""
+    view, rows = job.view, job.rows
+    shortcuts = usable_shortcuts(view, job.variants[0])
+    places = job.record + [a.place for variant in job.variants for a in variant.all_actions]
+    fits_a_tree = rows.all_width <= LONGEST_SHARED_QUERY and all(
+        "key" not in p.axes for p in places
+    )
+    work = len(rows) * rows.all_width * view.description.d_model**2
+    with torch.set_grad_enabled(gradients):
+        if shortcuts.shares_tokens and fits_a_tree:
+            return run_tree(job)
+        if shortcuts.resumes and len(job.variants) > 1 and work >= LEAST_RESUMED_WORK:
+            return run_resumed(job, shortcuts)
+        return run_call(job, shortcuts)
+
+
+def usable_shortcuts(view: View, variant: Variant) -> Shortcuts:
+    """The model's shortcuts, or none if somebody's code would notice."""
+    return Shortcuts() if needs_plain_calls(view, variant) else shortcuts_of(view)
+
+
+@contextmanager
+def twin_for(view: View, variant: Variant) -> Iterator[Twin]:
+    """A twin with the variant's lesions, and those of any `applied` block around the call."""
+    masks = joined_masks([variant.all_masks, *(b.variant.masks for b in blocks_around(view))])
+    if not masks:
+        yield view.plain_twin
+        return
+    with torch.no_grad():
+        twin = view.twin(masked_weights(view, masks))
+    try:
+        yield twin
+    finally:
+        twin.discard()
+
+
+def needs_plain_calls(view: View, variant: Variant) -> bool:
+    """Whether code that is not ours will see the activations, and expects one row per query."""
+    return (
+        view.is_observed
+        or view.description.mixes_rows
+        or any(block.variant.actions for block in blocks_around(view))
+        or any(action.needs_whole_batch for action in variant.all_actions)
+    )
+
+
+def batches(view: View, variants: Iterable[Variant], size: int) -> Iterator[list[Variant]]:
+    """Runs of variants that can share passes."""
+    batch: list[Variant] = []
+    for variant in variants:
+        alone = bool(variant.masks) or needs_plain_calls(view, variant)
+        if batch and (alone or len(batch) == size):
+            yield batch
+            batch = []
+        if alone:
+            yield [variant]
+        else:
+            batch.append(variant)
+    if batch:
+        yield batch
