@@ -73,6 +73,7 @@ SANDWICH = {
 }
 POST_NORM = SANDWICH | {"mid": "mlp"}
 MOE = {"values": None, "added": ("self_attn.o_proj", "mlp")}
+QWEN = {"num_experts": 4, "moe_intermediate_size": 16}
 NEO = "attn.attention"
 
 FAMILIES = {
@@ -123,6 +124,13 @@ FAMILIES = {
         GROUPED | {"logits_scaling": 8.0, "residual_multiplier": 0.5, "embedding_multiplier": 3.0},
         scale=0.5,
     ),
+    "granitemoe": Family(
+        EXPERTS | {"num_local_experts": 4, "residual_multiplier": 0.5},
+        mlp=("block_sparse_moe",),
+        values=None,
+        added=("self_attn.o_proj", "block_sparse_moe"),
+        scale=0.5,
+    ),
     "helium": Family(GROUPED),  # TransformerLens has no adapter for it.
     "hrm_text": Family(
         MLP | {"head_dim": 8, "num_hidden_layers": 2, "H_cycles": 2, "L_cycles": 1},
@@ -154,7 +162,9 @@ FAMILIES = {
     "phi": Family(MLP, o="self_attn.dense", mid=None, values="mlp.fc2"),
     "phi3": Family(GROUPED, qkv=("self_attn.qkv_proj", "stacked")),
     "qwen2": Family(GROUPED),
+    "qwen2_moe": Family(EXPERTS | QWEN | {"shared_expert_intermediate_size": 24}, **MOE),
     "qwen3": Family(GROUPED),
+    "qwen3_moe": Family(EXPERTS | QWEN | {"norm_topk_prob": True}, **MOE),
     "smollm3": Family(GROUPED),
     "stablelm": Family(GROUPED),
     "starcoder2": Family(GROUPED, values="mlp.c_proj"),
@@ -180,6 +190,14 @@ def tiny_model(name, attention=None, **changes):
         is_gain = parameter.ndim == 1 and key.endswith("weight")
         parameter.data = is_gain + 0.15 * torch.randn(parameter.shape, generator=generator)
     return model
+
+
+def tiny_language_model(name="llama", **changes):
+    return li.wrap(tiny_model(name, **changes), tiny_tokenizer())
+
+
+def ids(text):
+    return [WORDS.index(word) for word in text.split()]
 
 
 def tiny_bridge(name):

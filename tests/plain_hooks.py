@@ -36,6 +36,18 @@ class Plain:
                 self._hook(hooks, component, layer, function)
             return self.model(torch.tensor([tokens]), use_cache=False).logits[0]
 
+    def log_probability(self, prompt, answer, changes=()):
+        """Of a whole answer after a prompt."""
+        logits = self.logits(prompt + answer[:-1], changes)[len(prompt) - 1 :]
+        return logits.log_softmax(dim=1)[range(len(answer)), answer].sum()
+
+    def greedy(self, prompt, count, changes=()):
+        """The next tokens, each from a whole pass."""
+        tokens = list(prompt)
+        for _ in range(count):
+            tokens.append(int(self.logits(tokens, changes)[-1].argmax()))
+        return tokens[len(prompt) :]
+
     def read(self, tokens, component, layer):
         kept = []
         self.logits(tokens, [(component, layer, lambda x: kept.append(x.clone()) or x)])
@@ -144,3 +156,13 @@ class Plain:
         projection = self.layers[layer].get_submodule(self.family.values)
         weight = projection.weight.data
         return weight.T if isinstance(projection, torch.nn.Linear) else weight
+
+
+def set_at(where, values):
+    """A change that writes values to a part of an activation."""
+
+    def change(x):
+        x[where] = values
+        return x
+
+    return change

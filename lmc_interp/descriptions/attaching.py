@@ -172,6 +172,8 @@ def _activation(point: Point, tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
     sizes = tuple(point.axes.values())
     if "key" in point.axes:
         x = x.unflatten(0, (rows, -1)) if x.ndim == 3 and len(x) == rows * sizes[0] else x
+        if width == 1 and x.shape[1:-1].numel() == sizes[0]:
+            x = x.reshape(len(x), sizes[0], 1, -1)  # One token's grouped heads lie as positions.
         if x.shape[:-1] != (rows, sizes[0], width) or x.shape[-1] < width:
             raise WrongShape(point, x, [rows, sizes[0], width, width])
         return x

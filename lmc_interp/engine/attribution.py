@@ -49,7 +49,7 @@ def attribute(
     *fixed: Intervention,
     over: Mapping[str, Axis],
     metric: MetricLike,
-    steps: int = 1,
+    steps: int = 4,
 ) -> xr.DataArray:
     """Estimate what `sweep` would measure, from gradients.
 
@@ -60,8 +60,8 @@ def attribute(
         fixed: Further interventions, which act in every cell.
         over: As for `sweep`.
         metric: One that has a gradient, such as `logit_diff` or `log_probability`.
-        steps: 1 takes one gradient, at the unchanged run. More integrate the gradient on the way
-            to the changed one.
+        steps: 1 takes one gradient, at the unchanged run, for the whole grid. More integrate the
+            gradient on the way to the changed run, and take that many passes for each layer.
 
     Returns:
         The grid. Its coordinate "baseline" has each query's metric without the varied change.

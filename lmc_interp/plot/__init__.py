@@ -6,6 +6,7 @@ from lmc_interp.plot.grids import heatmap, lines
 from lmc_interp.plot.reports import leakage, propagation
 from lmc_interp.plot.routes import path, routing
 from lmc_interp.plot.seeds import curves, ladder, lesions, onsets, trend
+from lmc_interp.plot.traces import trace
 
 __all__ = [
     "curves",
@@ -20,5 +21,6 @@ __all__ = [
     "path",
     "propagation",
     "routing",
+    "trace",
     "trend",
 ]

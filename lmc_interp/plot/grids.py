@@ -20,7 +20,8 @@ MOST_LABELLED_CELLS = 100
 def heatmap(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
     """The mean over queries of a grid with one or two other axes; the first runs across.
 
-    Hovering shows how many queries are behind each cell. NaN queries are left out.
+    Hovering shows how many queries are behind each cell. NaN queries are left out. A position
+    is labelled with its token, where all queries have the same one.
     """
     axes = _axes(grid)
     has_queries = "query" in grid.dims
@@ -33,7 +34,7 @@ def heatmap(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
         is_share = ((known >= 0) & (known <= 1)).all()
         colours = {"colorscale": "Blues", **({"zmin": 0, "zmax": 1} if is_share else {})}
     name = str(grid.name or "value")
-    labels = [[text(label) for label in grid[axis].to_numpy().tolist()] for axis in axes]
+    labels = [tick_labels(grid, axis) for axis in axes]
     hover = [f"{text(axis)} %{{{side}}}" for axis, side in zip(axes, "xy", strict=False)]
     hover.append(f"{text(name)} %{{z:.3f}}" + (" of %{customdata:,} queries" * has_queries))
     figure = go.Figure(
@@ -90,6 +91,18 @@ def lines(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
     figure.update_yaxes(title=text(name))
     figure.update_layout(legend_title=text(others[0]) if others else None)
     return styled(figure, title or f"{name} by {' and '.join([along, *others])}")
+
+
+def tick_labels(grid: xr.DataArray, axis: str) -> list[str]:
+    """An axis's labels. Tokens keep their positions, since plotly merges equal labels."""
+    labels = grid[axis].to_numpy().tolist()
+    if axis == "pos" and "token" in grid.coords:
+        tokens = grid["token"].transpose("pos", ...).to_numpy().reshape(len(labels), -1)
+        labels = [
+            f"{own[0].strip() or repr(own[0])} ({pos})" if len(set(own)) == 1 and own[0] else pos
+            for pos, own in zip(labels, tokens, strict=True)
+        ]
+    return [text(label) for label in labels]
 
 
 def _axes(grid: xr.DataArray) -> list[str]:

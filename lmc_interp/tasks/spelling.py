@@ -10,6 +10,8 @@ from lmc_interp.tasks.task import Names
 # Enough of a prompt to decide how what follows it is written and split.
 ENDING_TOKENS = 8
 _ALWAYS_RUNS_ON = tuple("([{“‘/-")
+# What seldom merges with a word. One that a tokenizer drops is no use: the word would get a space.
+_NEUTRAL_ENDINGS = ("\n", "a", "=")
 
 
 def spelled_answers(names: Names, after: Queries, mask_token: int | None) -> Answers:
@@ -38,9 +40,9 @@ def _tokens(tokenizer: Any, ending: str, name: str) -> tuple[int, ...]:
     written = as_written_after(ending, name)
     # A prompt that ends in a space or a bracket keeps it as a token, though the two would merge.
     stays_apart = ending[-1:].isspace() or ending.endswith(_ALWAYS_RUNS_ON)
-    for context in (ending, "\n", "a") if stays_apart else (ending,):
+    for context in (ending, *_NEUTRAL_ENDINGS) if stays_apart else (ending,):
         before, both = tokenizer([context, context + written], add_special_tokens=False).input_ids
-        if both[: len(before)] == before:
+        if both[: len(before)] == before and (before or context is ending):
             tokens = tuple(both[len(before) :])
             is_unknown = tokenizer.unk_token_id in tokens and tokenizer.unk_token not in name
             return () if is_unknown else tokens

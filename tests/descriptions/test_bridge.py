@@ -141,7 +141,11 @@ def test_a_sweep_of_ragged_prompts_equals_each_cell_and_prompt_alone(tiny, compo
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_padded_tokens_are_their_prompts(tiny, side):
     tokens = tiny.to_tokens(PROMPTS, padding_side=side)
-    close(li.run(tiny, tokens).answer_logits, torch.stack([answer(tiny, p) for p in PROMPTS]), 1e-4)
+    mask = li.queries(tiny, PROMPTS).is_token
+    queries = li.queries(tiny, tokens, mask=mask if side == "left" else mask.flip(1))
+    close(
+        li.run(tiny, queries).answer_logits, torch.stack([answer(tiny, p) for p in PROMPTS]), 1e-4
+    )
 
 
 def test_applied_acts_on_padded_calls_and_on_generation(tiny):
@@ -277,7 +281,6 @@ def test_train_mode_drops_nothing_out_and_is_kept():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda m: li.edit_row(m, TOWER, to="Ouagadougou"), "must be one known token"),
         (lambda m: li.edit_row(m, TOWER, to=" Paris"), "already has that tail"),
         (lambda m: li.edit_row(m, Fact("Rome", "Rome is in", "Italy"), "Spain"), "in place of"),
         (lambda m: li.edit_whitened(m, TOWER, to="Rome"), "text to `preserve`"),

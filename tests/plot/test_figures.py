@@ -5,6 +5,7 @@ from scipy import stats
 
 import lmc_interp as li
 from lmc_interp import ALL
+from tests.families import tiny_language_model
 from tests.helpers import lively, tiny_config
 
 
@@ -125,3 +126,25 @@ def test_every_listed_site_can_be_recorded(model):
         name = components.split(", ")[0]
         recording = li.run(model, "e0 r1", record=name)[name]
         assert recording.ndim == 2 + bool(row["layers"]) + len(row["axes"].split(", "))
+
+
+def test_positions_show_the_token_that_all_queries_have():
+    model, over = tiny_language_model(), {"layer": ALL, "pos": ALL}
+    grid = li.sweep(
+        model, ["w5 w9 w5", "w5 w8 w5"], li.ablate("mlp"), over=over, metric=li.prediction()
+    )
+    assert li.plot.heatmap(grid).data[0].y == ("w5 (0)", "1", "w5 (2)")
+    assert li.plot.heatmap(grid.isel(query=1)).data[0].y == ("w5 (0)", "w8 (1)", "w5 (2)")
+
+
+def test_a_trace_shows_each_sites_mean_gain_over_the_corrupted_run():
+    facts = [li.Fact("w9 w10 w11", "{} w6 w7", "w20"), li.Fact("w13", "{} w14", "w22")]
+    grid = li.causal_trace(tiny_language_model(), facts, ["resid", "mlp"])
+    _, mlp = li.plot.trace(grid).data
+    gains = (grid - grid["corrupted"]).sel(site="mlp", layer=1).to_numpy()
+    assert mlp.y[1:3] == ("middle subject tokens", "last subject token")
+    assert mlp.z[1:3, 1] == pytest.approx([gains[1, 0], gains[2].mean()])
+    assert mlp.customdata[1:3, 1].tolist() == [1, 2]
+    assert len(li.plot.trace(grid.sel(site="mlp").isel(query=0)).data) == 1
+    with pytest.raises(ValueError, match="causal_trace"):
+        li.plot.trace(grid.drop_vars("corrupted"))
