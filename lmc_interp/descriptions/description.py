@@ -87,11 +87,13 @@ class Layer:
         body: What is left out to skip the layer: the module itself, or the one that it wraps.
         tokenwise: Modules within it that treat each token on its own, and after which no token
             attends to another in this layer: the MLP and attention's output projection.
+        projections: The linear maps that give its attention's queries, keys and values.
     """
 
     module: str
     body: str
     tokenwise: tuple[str, ...] = ()
+    projections: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

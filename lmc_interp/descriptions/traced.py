@@ -81,7 +81,8 @@ def describe_traced(
         own, missing = layer_points(number, layer, roles, n_heads, during)
         points, refused, most_heads = points | own, refused | missing, max(most_heads, n_heads or 1)
         tokenwise = tuple(roles[role].path for role in ("o", "mlp") if role in roles)
-        layers.append(Layer(layer.path, layer.path, tokenwise))
+        projections = (roles[role].path for role in ("q", "k", "v", "qkv") if role in roles)
+        layers.append(Layer(layer.path, layer.path, tokenwise, tuple(dict.fromkeys(projections))))
         lesioned += [(group, path) for group, path in parts.lesioned if path in by_path]
         if (values := roles.get("values")) and "weight" in values.module._parameters:
             name, axes = f"blocks.{number}.mlp", {"d_model": values.d_out}
@@ -95,9 +96,9 @@ def describe_traced(
     before, after = run.calls[: run.calls.index(first)], run.calls[run.calls.index(last) + 1 :]
     tables = [call for call in before if isinstance(call.module, nn.Embedding)]
     points |= _embedding_points(tables)
-    d_vocab, projections = run.logits.shape[-1], [call for call in after if call.is_projection]
-    head = projections[-1] if projections and projections[-1].d_out == d_vocab else None
-    reads_the_residual = head and len(projections) == 1 and "weight" in head.module._parameters
+    d_vocab, maps = run.logits.shape[-1], [call for call in after if call.is_projection]
+    head = maps[-1] if maps and maps[-1].d_out == d_vocab else None
+    reads_the_residual = head and len(maps) == 1 and "weight" in head.module._parameters
     by_component: dict[Component, dict[int, Matrix]] = {
         "mlp": matrices,
         "memory": {number: mixture.matrix for number, mixture in mixtures.items()},

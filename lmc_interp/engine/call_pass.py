@@ -78,10 +78,7 @@ def answer_logits(
         if block.variant.actions  # Then every pass is one variant on all its rows.
         for hook in block.hooks_on(rows, offsets_of(job, chosen[None])[0])
     ]
-    batch_row, step = rows.is_scored[chosen].nonzero(as_tuple=True)
-    own = chosen[batch_row]
-    positions = (rows.lengths + view.task.answer_positions(rows.queries))[own] + step
-    scored = batch_row, columns_of(job)[own, positions] - rows.n_cached
+    scored = scored_tokens(job, chosen)
     picks_early = shortcuts.unembeds_answers and not any("unembed" in h.point.name for h in hooks)
     with ExitStack() as stack:
         if picks_early:
@@ -92,6 +89,15 @@ def answer_logits(
     if logits is None:
         return None
     return logits[:, 0] if picks_early else logits[tuple(i.to(logits.device) for i in scored)]
+
+
+def scored_tokens(job: Pass, chosen: Int[Tensor, " n"]) -> tuple[Tensor, Tensor]:
+    """The row and the column of each token whose logits are wanted, in a batch of these rows."""
+    rows = job.rows
+    batch_row, step = rows.is_scored[chosen].nonzero(as_tuple=True)
+    own = chosen[batch_row]
+    positions = (rows.lengths + job.view.task.answer_positions(rows.queries))[own] + step
+    return batch_row, columns_of(job)[own, positions] - rows.n_cached
 
 
 def _batch(job: Pass) -> tuple[Int[Tensor, "row column"], Bool[Tensor, "row column"]]:

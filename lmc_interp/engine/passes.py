@@ -46,6 +46,8 @@ class Pass:
         donated: What the actions' donors gave.
         needs_logits: If not, only the recordings are wanted.
         cache: The model's keys and values of the rows' cached columns, to which it adds.
+        kept: For passes that differ only in their variants' values and rows reached, as the steps
+            of a fit do: where the first leaves its baseline for the others.
     """
 
     view: View
@@ -56,6 +58,7 @@ class Pass:
     donated: Donated
     needs_logits: bool = True
     cache: Any = None
+    kept: dict[str, Any] | None = None
 
     @property
     def common(self) -> Variant:

@@ -2,14 +2,14 @@
 
 It needs nothing of a model but its own `forward`. The baseline runs once and keeps what each layer
 gives. A query that a variant cannot change takes the baseline's answer. Any other is run again,
-but the layers before the change hand back what they gave, and the later MLPs and output projections
-skip the positions before it. Whatever the model does between its layers still runs, so a loop that
-injects its input resumes rightly too.
+but the layers before the change hand back what they gave, and the later ones' matrices skip the
+positions before it, whose keys and values are the baseline's. Whatever the model does between its
+layers still runs, so a loop that injects its input resumes rightly too.
 """
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,37 +21,75 @@ from lmc_interp.descriptions.attaching import first_of, with_first
 from lmc_interp.descriptions.calling import running_layers
 from lmc_interp.descriptions.description import Point
 from lmc_interp.descriptions.view import View
-from lmc_interp.engine.call_pass import answer_logits, columns_of, offsets_of, recorders, run_call
+from lmc_interp.engine.call_pass import (
+    answer_logits,
+    columns_of,
+    offsets_of,
+    recorders,
+    run_call,
+    scored_tokens,
+)
 from lmc_interp.engine.hooks import Recorded, Work, acting, work_of
 from lmc_interp.engine.passes import Outcome, Pass, Shortcuts
 from lmc_interp.engine.variant import Variant
 from lmc_interp.modules import all_modules, module_at
 
 
+@dataclass(frozen=True, eq=False)
+class _Baseline:
+    """The run under the common interventions alone.
+
+    Attributes:
+        outputs: What each layer gave.
+        projected: What its attention's projections gave, by layer and path.
+    """
+
+    outcome: Outcome
+    outputs: list[Any]
+    projected: dict[tuple[int, str], Tensor]
+
+
 def run_resumed(job: Pass, shortcuts: Shortcuts) -> Outcome:
     """The variants that leave the baseline at the same layer share a call."""
-    outputs: list[Any] = []
-
-    def keep(layer: int, run: Callable[[], Any]) -> Any:
-        outputs.append(run())
-        return outputs[-1]
-
-    with running_layers(job.twin, job.view.description, keep):
-        baseline, recorded = run_call(replace(job, variants=[job.common]), shortcuts)
+    layers = [_first_layer(job.view, variant) for variant in job.variants]
+    kept = {} if job.kept is None else job.kept
+    if "baseline" not in kept:
+        kept["baseline"] = _run_baseline(job, shortcuts, min(layers))
+    baseline, recorded = kept["baseline"].outcome
     count, never = len(job.variants), job.rows.all_width
     logits = None if baseline is None else baseline.repeat(count, 1, 1)
     recorded = {place: values.repeat_interleave(count, dim=0) for place, values in recorded.items()}
-    layers = [_first_layer(job.view, variant) for variant in job.variants]
     positions = torch.stack([_first_positions(job, variant) for variant in job.variants])
     scored_row, _ = job.rows.is_scored.nonzero(as_tuple=True)
     for start in set(layers):
         starts_here = torch.tensor(layers, device=positions.device) == start
         first = positions.where(starts_here[:, None], never)
         if (runs := first < never).any():
-            changed = _run_from(job, shortcuts, start, first, outputs, recorded)
+            changed = _run_from(job, shortcuts, start, first, kept["baseline"], recorded)
             if logits is not None and changed is not None:
                 logits[runs[:, scored_row]] = changed
     return logits, recorded
+
+
+@torch.no_grad()
+def _run_baseline(job: Pass, shortcuts: Shortcuts, start: int) -> _Baseline:
+    """Nothing resumes before the layer `start`."""
+    description, outputs, projected = job.view.description, [], {}
+
+    def project(key: tuple[int, str], forward: Callable[..., Any], x: Tensor) -> Tensor:
+        projected[key] = forward(x)
+        return projected[key].clone()  # The model may write to it.
+
+    def keep(layer: int, run: Callable[[], Any]) -> Any:
+        with ExitStack() as stack:
+            for path in description.layers[layer].projections if layer >= start else ():
+                stack.enter_context(job.twin.wrapping(path, partial(project, (layer, path))))
+            outputs.append(run())
+        return outputs[-1]
+
+    with running_layers(job.twin, description, keep):
+        outcome = run_call(replace(job, variants=[job.common]), shortcuts)
+    return _Baseline(outcome, outputs, projected)
 
 
 def _first_layer(view: View, variant: Variant) -> int:
@@ -80,12 +118,12 @@ def _run_from(
     shortcuts: Shortcuts,
     start: int,
     first: Int[Tensor, "variant row"],
-    outputs: list[Any],
+    baseline: _Baseline,
     recorded: Recorded,
 ) -> Tensor | None:
     """The logits of each variant and row that has a first position. It amends their recordings."""
     view, rows, layers = job.view, job.rows, job.view.description.layers
-    runs = first < rows.all_width
+    runs, outputs = first < rows.all_width, baseline.outputs
     variants, chosen = runs.nonzero(as_tuple=True)
     numbers = variants.unique()
     offsets = offsets_of(job, (runs.flatten().cumsum(0).view_as(runs) - 1).clamp(min=0))
@@ -104,27 +142,37 @@ def _run_from(
     fresh: Recorded = {}
     hooks = [hook for hook in acting(work, job.donated) if not is_skipped(hook.point)]
     hooks += recorders(job, places, offsets[numbers], fresh, shortcuts)
-    position_in_column = columns_of(job).argsort(dim=1)[chosen]
+    columns = columns_of(job)
+    position_in_column = columns.argsort(dim=1)[chosen]
     live = position_in_column >= first[variants, chosen, None]
     live &= position_in_column < rows.all_lengths[chosen, None]
-    skips_positions = not live.all()
+    in_last_layer = live
+    if not places and not view.description.has_coda:  # What leaves it goes only to the logits.
+        in_last_layer = torch.zeros_like(live)
+        in_last_layer[scored_tokens(job, chosen)] = True
+        in_last_layer &= live
 
     def run_layer(layer: int, run: Callable[[], Any]) -> Any:
         if layer < start:
             return with_first(outputs[layer], first_of(outputs[layer])[chosen])
-        if not skips_positions:
-            return run()
+        needed = in_last_layer if layer == len(layers) - 1 else live
+        wrappers = {
+            path: partial(_on_some_tokens, needed, None) for path in layers[layer].tokenwise
+        }
+        for path in layers[layer].projections:
+            projected = baseline.projected.get((layer, path))  # A pass may stop before it.
+            if projected is not None and projected.shape[:2] == columns.shape:
+                wrappers[path] = partial(_on_some_tokens, live, projected[chosen])
         hooked = [hook.point for hook in hooks if hook.point.layer == layer]
         with ExitStack() as stack:
-            for path in layers[layer].tokenwise:
+            for path, wrapper in wrappers.items():
                 if not any(_is_inside(view, point, path) for point in hooked):
-                    stack.enter_context(job.twin.wrapping(path, partial(_on_live_tokens, live)))
+                    stack.enter_context(job.twin.wrapping(path, wrapper))
             output = run()
         # At the positions that were skipped, the layer gives what it gave in the baseline.
         earlier = first_of(outputs[layer])[chosen]
-        return with_first(
-            output, first_of(output).where(live[..., None].to(earlier.device), earlier)
-        )
+        merged = first_of(output).where(needed[..., None].to(earlier.device), earlier)
+        return with_first(output, merged)
 
     with running_layers(job.twin, view.description, run_layer):
         logits = answer_logits(job, chosen, hooks, shortcuts)
@@ -143,14 +191,20 @@ def _is_inside(view: View, point: Point, path: str) -> bool:
     return module_at(view.root, point.module) in view.memo[key]
 
 
-def _on_live_tokens(
-    live: Bool[Tensor, "row pos"], forward: Callable[..., Any], *args: Any, **kwargs: Any
+def _on_some_tokens(
+    wanted: Bool[Tensor, "row pos"],
+    elsewhere: Tensor | None,
+    forward: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    if len(args) != 1 or kwargs or args[0].shape[:-1] != live.shape:
+    """A module's output at the wanted tokens. At the others it is `elsewhere`, or zero."""
+    if len(args) != 1 or kwargs or args[0].shape[:-1] != wanted.shape or wanted.all():
         return forward(*args, **kwargs)  # Some MLPs are handed the residual too.
-    x, live = args[0], live.to(args[0].device)
-    output = forward(x[live][None])
+    tokens = wanted.flatten().nonzero()[:, 0].to(args[0].device)
+    output = forward(args[0].flatten(end_dim=1).index_select(0, tokens)[None])
     computed = first_of(output)[0]
-    return with_first(
-        output, computed.new_zeros(*live.shape, computed.shape[-1]).index_put_((live,), computed)
-    )
+    if elsewhere is None:
+        elsewhere = computed.new_zeros(*wanted.shape, computed.shape[-1])
+    whole = elsewhere.flatten(end_dim=1).index_copy_(0, tokens, computed)
+    return with_first(output, whole.view(elsewhere.shape))

@@ -30,10 +30,11 @@ def run_pass(job: Pass, gradients: bool = False) -> Outcome:
         "key" not in p.axes for p in places
     )
     work = len(rows) * rows.all_width * view.description.d_model**2
+    shares_a_baseline = len(job.variants) > 1 or job.kept is not None
     with torch.set_grad_enabled(gradients):
         if shortcuts.shares_tokens and fits_a_tree:
             return run_tree(job)
-        if shortcuts.resumes and len(job.variants) > 1 and work >= LEAST_RESUMED_WORK:
+        if shortcuts.resumes and shares_a_baseline and work >= LEAST_RESUMED_WORK:
             return run_resumed(job, shortcuts)
         return run_call(job, shortcuts)
 

@@ -64,8 +64,11 @@ class PassSize:
         per_token += 2 * description.d_model * description.n_layers if self.n_generated else 0
         per_row = width * per_token + (1 + 2 * self.n_continued) * description.d_vocab
         donated = sum(map(selected, _donated_places(self.variant)))
+        # A baseline keeps each layer's output, and its queries, keys and values.
+        baseline = 4 * description.d_model * description.n_layers * width * (n_variants > 1)
         # The allocator holds on to about as much again as is in use.
-        return max(1, budget_in_numbers(self.view) // (2 * (n_variants * per_row + donated)))
+        in_use = n_variants * per_row + donated + baseline
+        return max(1, budget_in_numbers(self.view) // (2 * in_use))
 
     def parts(self, queries: Queries, batch: Sequence[Variant], *, whole: bool) -> Iterator[Rows]:
         """The rows of each pass that runs these variants."""

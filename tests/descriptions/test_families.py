@@ -118,7 +118,7 @@ CHECKS = {
     "sweeps": check_sweep,
     "the lens": check_lens,
     "lesions": check_lesion,
-    "edits": check_edit,
+    "MLP edits": check_edit,
     "`bake`": check_bake,
 }
 REASONS = (

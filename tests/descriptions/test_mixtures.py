@@ -158,15 +158,15 @@ def test_an_edit_changes_one_row_of_one_expert(model, name):
 
 
 def test_patching_all_that_the_experts_read_is_patching_their_output(model):
-    sweep = lambda *components: (
-        li.sweep(
+    def sweep(*components):
+        return li.sweep(
             model,
             PROMPTS,
             lambda layer: [patch(Site(each, layer=layer, pos=-1), DONORS) for each in components],
             over={"layer": ALL},
             metric=li.logit_diff(7, 9),
         ).values
-    )
+
     for components in (
         ["expert"],
         ["router", "expert_hidden"],
