@@ -18,15 +18,17 @@ from lmc_interp.data.queries import Pairs, Queries
 from lmc_interp.data.spans import FIRST_HOP, SUBJECT, Span, span
 from lmc_interp.data.synthetic import generate_graph
 from lmc_interp.descriptions.models import looped, queries, site_table, wrap
+from lmc_interp.editing.case_files import read_cases
+from lmc_interp.editing.cases import Case, Cases, TextProbes
+from lmc_interp.editing.difference import difference
 from lmc_interp.editing.edit import Edit, Edits
-from lmc_interp.editing.joint import edit_jointly
+from lmc_interp.editing.joint import edit_jointly, forget
 from lmc_interp.editing.probes import sample_edits
 from lmc_interp.editing.propagation import propagation
 from lmc_interp.editing.rank_one import edit_whitened
 from lmc_interp.editing.report import Report
 from lmc_interp.editing.rome import edit_rome
 from lmc_interp.editing.rows import edit_row
-from lmc_interp.editing.text_probes import TextProbes
 from lmc_interp.engine.applied import applied
 from lmc_interp.engine.attribution import attribute
 from lmc_interp.engine.budget import memory_budget
@@ -69,8 +71,8 @@ from lmc_interp.sites import ALL, Site, per_query
 from lmc_interp.training.grid import train_grid
 from lmc_interp.training.loop import train
 from lmc_interp.training.recipe import Recipe
-from lmc_interp.zoo.checkpoint import load, save
 from lmc_interp.zoo.runs import models
+from lmc_interp.zoo.saving import load, save
 
 if TYPE_CHECKING:
     from lmc_interp import studies
@@ -80,6 +82,8 @@ __all__ = [
     "ALL",
     "FIRST_HOP",
     "SUBJECT",
+    "Case",
+    "Cases",
     "Chain",
     "Config",
     "Edit",
@@ -116,6 +120,7 @@ __all__ = [
     "co_residents",
     "confident_facts",
     "correct",
+    "difference",
     "edit_jointly",
     "edit_rome",
     "edit_row",
@@ -124,6 +129,7 @@ __all__ = [
     "explore",
     "flips_to",
     "force",
+    "forget",
     "from_gpt2",
     "generate",
     "generate_graph",
@@ -154,6 +160,7 @@ __all__ = [
     "queries",
     "rates",
     "read",
+    "read_cases",
     "register",
     "reuse",
     "routing",

@@ -8,15 +8,23 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
+from lmc_interp.descriptions.views import view_of
+from lmc_interp.descriptions.wrapped import Wrapped
+from lmc_interp.editing.case_files import read_cases
+from lmc_interp.editing.joint import MethodName, edit_jointly
+from lmc_interp.editing.propagation import propagation
 from lmc_interp.errors import require_count
+from lmc_interp.interventions.baking import bake
+from lmc_interp.localization.keys import key_site
 from lmc_interp.training.grid import train_grid
 from lmc_interp.zoo.checkpoint import load_checkpoint
+from lmc_interp.zoo.saving import load, save
 
-_USERS_ERRORS = (ValueError, OSError, FloatingPointError)
+_USERS_ERRORS = (ValueError, OSError, FloatingPointError, NotImplementedError)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -31,7 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except _USERS_ERRORS as error:
         sys.exit(f"lmc-interp: {error}")
     except KeyboardInterrupt:
-        print("Stopped. Training resumes from its last checkpoint.", file=sys.stderr)
+        resumes = (
+            " Training resumes from its last checkpoint." if options.command == "train" else ""
+        )
+        print(f"Stopped.{resumes}", file=sys.stderr)
         sys.exit(130)
 
 
@@ -61,7 +72,21 @@ def _parser() -> argparse.ArgumentParser:
     cores = min(torch.get_num_threads(), 8)
     reproduce.add_argument("--workers", type=int, default=cores, help=f"processes ({cores})")
 
-    for command in (train, reproduce):
+    edit = commands.add_parser("edit", help="edit a language model's facts, and measure the result")
+    edit.set_defaults(run=_edit, workers=1)
+    edit.add_argument("model", help="a Hugging Face folder or hub name")
+    edit.add_argument(
+        "cases", type=Path, help="CounterFact, zsRE, MQuAKE, or your CSV or JSON Lines"
+    )
+    edit.add_argument("--out", type=Path, required=True, help="gets model/, edit/ and report/")
+    edit.add_argument("--method", choices=get_args(MethodName), default="default")
+    edit.add_argument("--first", type=int, help="edit only so many cases")
+    edit.add_argument("--layers", type=int, nargs="+", help="the layers to write to")
+    edit.add_argument("--corpus", help="a file or a dataset (text that the model writes)")
+    edit.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    edit.add_argument("--overwrite", action="store_true", help="replace earlier results in OUT")
+
+    for command in (train, reproduce, edit):
         command.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     return parser
 
@@ -109,6 +134,34 @@ def _train(options: argparse.Namespace, executor: Executor | None) -> None:
             report = edit_report(model)
             report.summary.to_csv(folder / "edit-study.csv", index_label="measure")
             print(report)
+
+
+def _edit(options: argparse.Namespace, _: Executor | None) -> None:
+    folders = {name: options.out.expanduser() / name for name in ("edit", "model", "report")}
+    if not options.overwrite and any(folder.exists() for folder in folders.values()):
+        raise FileExistsError(f"{options.out} has results. Choose another --out, or --overwrite.")
+    if options.first is not None:
+        require_count("--first", options.first)
+    cases = read_cases(options.cases)[: options.first]
+    model = load(options.model, device=options.device, dtype=getattr(torch, options.dtype))
+    if not isinstance(model, Wrapped):
+        raise ValueError(f"{options.model} is no Hugging Face model, which this command needs.")
+    options.out.expanduser().mkdir(parents=True, exist_ok=True)
+    site, _component = key_site(view_of(model), None)
+    edit = edit_jointly(
+        model,
+        cases.facts,
+        cases.tails,
+        method=options.method,
+        key_at=site.at(layer=options.layers),
+        corpus=options.corpus,
+    )
+    save(edit, folders["edit"], overwrite=options.overwrite)
+    save(bake(model, edit), folders["model"], overwrite=options.overwrite)
+    report = propagation(model, edit, probes=cases)
+    save(report, folders["report"], overwrite=options.overwrite)
+    report.summary.to_csv(folders["report"] / "summary.csv", index_label="measure")
+    print(report, f"Saved in {options.out}", sep="\n")
 
 
 def _reproduce(options: argparse.Namespace, executor: Executor | None) -> None:

@@ -45,8 +45,8 @@ def decoded(content: bytes, encoding: str | None = None) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ValueError(
-            f"Line {line} is not {error.encoding}. Save the file as UTF-8. For a table of "
-            "triples, you can also name its encoding, such as encoding='cp1252'."
+            f"Line {line} is not {error.encoding}. Save the file as UTF-8. For triples "
+            "or cases, you can also name its encoding, such as encoding='cp1252'."
         ) from None
 
 

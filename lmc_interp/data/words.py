@@ -14,22 +14,21 @@ _LEADING_SIGNS = "#@¿¡"
 
 def whole_words(text: str, words: str) -> range:
     """The characters of the one place at which some words stand in a text."""
-    pattern, words = re.escape(words.strip()), words.strip()
-    starts = [match.start() for match in re.finditer(f"(?={pattern})", text)] if words else []
-    found = [
-        range(start, end)
-        for start in starts
-        if not _splits_a_word(text, start) and not _splits_a_word(text, end := start + len(words))
-    ]
+    found, words = _places_of(words, text), words.strip()
     if len(found) > 1:
         raise ValueError(
             f"{words!r} is in the prompt {quoted(text)} {len(found)} times. Give more words and "
             "index the span, or ask with a `Fact`, whose {} marks the subject."
         )
     if not found:
-        within = ", except within a longer word" if starts else ""
+        within = ", except within a longer word" if words and words in text else ""
         raise ValueError(f"{words!r} is not in the prompt {quoted(text)}{within}.")
     return found[0]
+
+
+def has_words(text: str, words: str) -> bool:
+    """Whether some words stand in a text, other than within longer ones."""
+    return bool(_places_of(words, text))
 
 
 def as_written_after(prompt: str, answer: str) -> str:
@@ -75,6 +74,18 @@ def decoded_offsets(tokenizer: Any, tokens: Sequence[int]) -> tuple[str, list[ra
 def quoted(prompt: str) -> str:
     """A prompt as an error names it."""
     return repr(prompt if len(prompt) <= 160 else f"{prompt[:75]} … {prompt[-75:]}")
+
+
+def _places_of(words: str, text: str) -> list[range]:
+    words = words.strip()
+    starts = (
+        [match.start() for match in re.finditer(f"(?={re.escape(words)})", text)] if words else []
+    )
+    return [
+        range(start, end)
+        for start in starts
+        if not _splits_a_word(text, start) and not _splits_a_word(text, end := start + len(words))
+    ]
 
 
 def _splits_a_word(text: str, index: int) -> bool:

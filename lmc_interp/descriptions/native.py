@@ -51,7 +51,12 @@ def describe_native(model: Transformer) -> Description:
         n_experts = len(weight_at(model, matrix.weight.name))
         points |= {point.name: point for point in matrix.summands(n_experts)}
     return Description(
-        identity=tuple(item for item in asdict(config).items() if item[0] != "n_steps"),
+        # Saved edits hold this. A new field must not change it, so has to default to None.
+        identity=tuple(
+            (name, value)
+            for name, value in asdict(config).items()
+            if name != "n_steps" and value is not None
+        ),
         forward=_forward,
         entrances=("",),
         d_model=config.d_model,

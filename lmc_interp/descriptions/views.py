@@ -188,6 +188,11 @@ def _flags(cfg: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(cfg).items() if name.startswith("use_")}
 
 
+def remember_edits(model: nn.Module, edits: BakedEdits) -> None:
+    """Note on a model that the library has made or loaded which edits its weights hold."""
+    vars(model)[_BAKED_EDITS] = edits
+
+
 def _baked_edits(model: nn.Module) -> BakedEdits:
     return vars(model).get(_BAKED_EDITS, ())
 
@@ -196,6 +201,6 @@ def _baked_copy(
     model: nn.Module, root: nn.Module, weights: Weights, edits: BakedEdits, part: str = ""
 ) -> nn.Module:
     copy = module_at(independent_copy(root, weights), part)
-    vars(copy)[_BAKED_EDITS] = edits
+    remember_edits(copy, edits)
     inherit_descriptions(copy, model)
     return copy

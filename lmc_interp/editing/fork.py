@@ -28,10 +28,14 @@ class Fork:
 
     @classmethod
     def of(cls, queries: Queries, old: Answers, new: Answers) -> Fork:
-        """For one old and one new answer to each query. No new one may be a start of the old."""
+        """For one old and one new answer to each query. If the new one is a start of the old, or
+        the same, they part at its last token.
+        """
         # Negative padding cuts.
         olds = F.pad(old.tokens, (0, new.tokens.shape[1] - old.tokens.shape[1]), value=NO_TOKEN)
         is_shared = (olds == new.tokens).cummin(dim=1).values
+        is_shared[:, :-1] &= new.tokens[:, 1:] != NO_TOKEN
+        is_shared[:, -1] = False
         if is_shared.any():
             tokens = torch.cat([queries.tokens, new.tokens.where(is_shared, queries.pad)], dim=1)
             queries = padded_on_the_left(queries.like(tokens))

@@ -2,116 +2,176 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
-from lmc_interp.data.facts import Fact
-from lmc_interp.data.graph import KnowledgeGraph
+from lmc_interp.data.facts import Fact, listed_facts
 from lmc_interp.data.queries import Queries, QueriesLike
-from lmc_interp.descriptions.views import Model
-from lmc_interp.editing.edit import Edit, retargets
-from lmc_interp.editing.refining import refined
-from lmc_interp.editing.request import Request
+from lmc_interp.descriptions.views import Model, view_of
+from lmc_interp.editing.background import Background
+from lmc_interp.editing.bystanders import trained_on
+from lmc_interp.editing.corpus import Cache, Corpus
+from lmc_interp.editing.edit import FORGOTTEN, Edit
+from lmc_interp.editing.exemplars import edit_by_exemplars
+from lmc_interp.editing.finetuning import finetuned
+from lmc_interp.editing.request import Names, Request, Tails, tails_for
+from lmc_interp.editing.spreading import METHODS, Spared, spread
 from lmc_interp.editing.strength import check_overshoot, warn_of_failures
-from lmc_interp.editing.whitening import whitened
-from lmc_interp.engine.metrics import Metric, flips_to, probability
-from lmc_interp.engine.sweep import score_in_parts
-from lmc_interp.engine.variant import merged_edits
-from lmc_interp.errors import require_count
-from lmc_interp.interventions.deltas import Terms
-from lmc_interp.localization.keys import Keys
+from lmc_interp.editing.write_sites import WriteSite
+from lmc_interp.errors import require_count, unknown
+from lmc_interp.localization.keys import key_site, matrices_of
 from lmc_interp.sites import Site
 
-WANTED_PROBABILITY = 0.9
-# Strengths start at this share of the residual's length, and grow at most 70-fold.
-FIRST_STRENGTH, GROWTH, MOST_ROUNDS = 1 / 8, 1.25, 19
-# Keeps the weights small when a matrix gets more edits than it has rows.
-DAMPING = 0.1
-MOST_COMPOSITIONS = 8000
+MethodName = Literal["default", "memit", "alphaedit", "finetune"]
 
 
 def edit_jointly(
     model: Model,
-    facts: Iterable[Fact],
-    to: str | Iterable[str],
+    facts: Fact | Iterable[Fact],
+    to: Tails | None = None,
     *,
+    method: MethodName = "default",
     key_at: Site | str | None = None,
     preserve: QueriesLike | None = None,
-    overshoot: float = 1.3,
+    after: Edit | None = None,
+    corpus: Corpus | None = None,
+    corpus_tokens: int = 100_000,
+    cache: str | Path | None = None,
+    overshoot: float | None = None,
     refine: int = 4,
 ) -> Edit:
     """Give many facts new tails with one change of weights.
 
-    Each expert, or the MLP, gets C⁻¹Kᵀ(KC⁻¹Kᵀ)⁻¹ αD, with the inverse slightly damped: K holds
-    its facts' gate-weighted keys, D their directions, and C is as in `edit_whitened`. Each fact's
-    α is raised until its direct query gives the new tail a probability of 0.9. Gradient steps
-    then turn the keys away from the other answers that this moves.
-
     Args:
-        model: The model, which is untouched.
-        facts: Facts of its graph. One that is given two tails is an error.
-        to: The new tail of each, or one for all.
-        key_at: As in `edit_row`. Of several MLPs, all facts use the median of their own.
-        preserve: The queries whose answers should stay; by default the atomic facts and a sample
-            of the training compositions.
-        overshoot: Multiplies all the strengths that were found.
-        refine: The most rounds of gradient steps; 0 for the closed form alone.
+        model: The model, which is untouched. Edits that are baked into it are spared.
+        facts: One that is given two tails is an error.
+        to: The new tail of each, or one for all. Without it, the model is taught the facts as
+            they stand, which may be new to it.
+        method: Ours, or a published one.
+        key_at: The matrices to write to, and the token whose key is used. In text, by default
+            some layers up to a third of the way up, at the subject's last token. On a graph it is
+            as in `edit_row`; of several MLPs, all facts use the median of their own.
+        preserve: Queries whose answers should stay. On a graph, by default the atomic facts and a
+            sample of the training compositions.
+        after: An earlier edit of this model to build on. The result holds it too, and spares its
+            facts. Those that are edited again lose their earlier writes.
+        corpus: Ordinary text, on which a language model is to stay as it is: a text, Parquet or
+            JSON Lines file, a dataset or its "name:config", or some texts. By default the model
+            writes its own.
+        corpus_tokens: How much of the corpus to read.
+        cache: The folder that keeps that text and its statistics; by default one in Hugging
+            Face's cache.
+        overshoot: Multiplies all the writes. By default 1.3 for our method on a graph, and else 1.
+        refine: For our method on a graph, the most rounds of gradient steps that win back other
+            answers.
     """
-    check_overshoot(overshoot)
-    require_count("refine", refine, least=0)
-    asked = Request.of(model, facts, to)
-    merged_edits(
-        asked.view,
-        (retargets([f], [tail]) for f, tail in zip(asked.facts, asked.to, strict=True)),
+    listed = listed_facts(facts)
+    names = tuple(fact.answers for fact in listed) if to is None else tails_for(listed, to)
+    background = Background(corpus, corpus_tokens, Cache(cache))
+    return _edit(
+        model, listed, names, method, key_at, preserve, after, background, overshoot, refine
     )
-    distinct = dict(zip(asked.facts, asked.to, strict=True))
-    request = Request.of(asked.view, distinct, distinct.values())
-    keys = request.keys(key_at)
-    if len(keys.layers.unique()) > 1:
-        common = Site(keys.component, layer=int(keys.layers.median()), pos=keys.pos)
-        keys = request.keys(common)
-    kg = request.view.task.graph
-    preserved = _trained_on(kg) if preserve is None else kg.queries(preserve)
-    write_keys = _dual_keys(keys, whitened(request.view, keys, preserved)).to(keys.hidden)
-    unit = Terms(keys.component, keys.layers, keys.experts, write_keys, request.directions)
-
-    def direct(strengths: Tensor, metric: Metric) -> Tensor:
-        trial = request.edit(unit.scaled(strengths), strengths, strengths > 0)
-        return score_in_parts(request.view, request.queries, trial, metric=metric)
-
-    strengths = FIRST_STRENGTH * keys.resid_norms
-    for _ in range(MOST_ROUNDS):
-        too_weak = direct(strengths, probability(request.targets)) < WANTED_PROBABILITY
-        if not too_weak.any():
-            break
-        strengths = strengths.where(~too_weak, strengths * GROWTH)
-    hopeless = direct(strengths, flips_to(request.targets)) == 0
-    # Their writes have grown large, and would only do harm.
-    strengths = strengths * overshoot * ~hopeless
-    edit = request.edit(unit.scaled(strengths), strengths, ~hopeless)
-    edit = refined(edit, request, keys, preserved, refine)
-    succeeded = score_in_parts(
-        request.view, request.queries, edit, metric=flips_to(request.targets)
-    ).bool()
-    warn_of_failures(succeeded, "`edit.table` says which.", stacklevel=3)
-    return replace(edit, succeeded=succeeded)
 
 
-def _trained_on(kg: KnowledgeGraph) -> Queries:
-    train = kg.split("train")
-    sample = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))
-    return kg.split("atomic") + train[sample[:MOST_COMPOSITIONS].sort().values]
+def forget(
+    model: Model,
+    facts: Fact | Iterable[Fact],
+    *,
+    key_at: Site | str | None = None,
+    preserve: QueriesLike | None = None,
+    after: Edit | None = None,
+    corpus: Corpus | None = None,
+    corpus_tokens: int = 100_000,
+    cache: str | Path | None = None,
+) -> Edit:
+    """Make the tails of some facts unlikely, with no other in their place.
+
+    The arguments are `edit_jointly`'s. This hides an answer from prompts like the fact's own. It
+    does not remove what the weights know.
+    """
+    listed, background = listed_facts(facts), Background(corpus, corpus_tokens, Cache(cache))
+    names = ((FORGOTTEN,),) * len(listed)
+    return _edit(model, listed, names, "default", key_at, preserve, after, background, None, 0)
 
 
-def _dual_keys(keys: Keys, whitened: Float[Tensor, "fact hidden"]) -> Float[Tensor, "fact hidden"]:
-    """For each fact, a key that its own hidden vector meets and the other edited ones do not."""
-    gates = keys.weights[:, None].double()
-    seen, result = keys.hidden * gates, whitened * gates
-    for expert in keys.experts.unique():
-        own = keys.experts == expert
-        overlaps = result[own] @ seen[own].T
-        overlaps.diagonal().mul_(1 + DAMPING).clamp_(min=1e-30)
-        result[own] = torch.linalg.solve(overlaps, result[own])
-    return result
+@torch.inference_mode(False)
+def _edit(
+    model: Model,
+    facts: tuple[Fact, ...],
+    names: Names,
+    method: MethodName,
+    key_at: Site | str | None,
+    preserve: QueriesLike | None,
+    after: Edit | None,
+    background: Background,
+    overshoot: float | None,
+    refine: int,
+) -> Edit:
+    if method not in (known := [*METHODS, "finetune"]):
+        raise unknown("method", method, known)
+    check_overshoot(1 if overshoot is None else overshoot)
+    require_count("refine", refine, least=0)
+    view = view_of(model)
+    facts, earlier = _built_on(after, facts, names)
+    request = Request.of(view, facts, names).distinct()
+    spared = _spared(request, preserve, earlier, background)
+    if method == "default" and request.queries.kg is not None and not request.forgets.any():
+        at = WriteSite.of(request, key_at, 1)
+        edit = edit_by_exemplars(request, at, spared, overshoot, refine)
+    else:
+        if method == "finetune":
+            edit = finetuned(request, _finetuned_site(request, key_at, preserve), earlier)
+        else:
+            at = WriteSite.of(request, key_at, METHODS[method].most_layers)
+            edit = spread(request, at, METHODS[method], spared)
+        edit = edit.at(scale=overshoot or 1.0)  # type: ignore[assignment]
+    succeeded = request.succeeds(*earlier, edit)
+    warn_of_failures(succeeded, "`edit.table` says which.", stacklevel=5)
+    edit = replace(edit, succeeded=succeeded)
+    return earlier[0].then(edit) if earlier else edit
+
+
+def _built_on(
+    after: Any, facts: tuple[Fact, ...], names: Names
+) -> tuple[tuple[Fact, ...], list[Edit]]:
+    """The facts as they were before an earlier edit, and that edit without them."""
+    if after is None:
+        return facts, []
+    if not isinstance(after, Edit):
+        raise TypeError(f"`after` takes one edit, not {type(after).__name__}.")
+    before = {(fact.head, fact.relation): fact for fact in after.facts}
+    again = {(fact.head, fact.relation) for fact in facts}
+    kept = [number for number, query in enumerate(before) if query not in again]
+    return tuple(before.get((f.head, f.relation), f) for f in facts), [after.part(kept)]
+
+
+def _spared(
+    request: Request, preserve: QueriesLike | None, earlier: list[Edit], background: Background
+) -> Spared:
+    view, kg = request.view, request.queries.kg
+    edited = {(fact.head, fact.relation) for fact in request.facts}
+    baked = [Fact(*edit) for edit in view.baked_edits if edit[:2] not in edited]
+    facts = baked + [fact for edit in earlier for fact in edit.facts]
+    preserved: Queries | None = None if preserve is None else view.task.queries(preserve)
+    if kg is not None:
+        if background.corpus is not None:
+            raise ValueError("A model with a graph takes no corpus. Give it queries to `preserve`.")
+        preserved = trained_on(kg) if preserved is None else preserved
+        preserved = preserved[
+            ~torch.isin(preserved.facts_used, request.rows[request.rows >= 0]).any(dim=1)
+        ]
+    return Spared(background, preserved, earlier, facts)
+
+
+def _finetuned_site(request: Request, key_at: Site | str | None, preserve: Any) -> WriteSite:
+    """By default the first layer, as published for GPT-2."""
+    if preserve is not None:
+        raise ValueError(
+            "Fine-tuning spares nothing but by its small steps, so takes no `preserve`."
+        )
+    site, component = key_site(request.view, key_at)
+    if site.layer is None and site.step is None:
+        site = site.at(layer=min(matrices_of(request.view, component)))
+    return WriteSite.of(request, site, 1)

@@ -6,10 +6,11 @@ from typing import overload
 from lmc_interp.data.facts import Fact
 from lmc_interp.data.queries import QueriesLike
 from lmc_interp.descriptions.views import Model
+from lmc_interp.editing.background import Background
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.request import Request, Tails
 from lmc_interp.editing.strength import Strength, alternatives
-from lmc_interp.editing.whitening import whitened
+from lmc_interp.editing.whitening import moments_to_spare, whitened
 from lmc_interp.sites import Site
 
 
@@ -48,10 +49,11 @@ def edit_whitened(
     """Give a fact a new tail by adding α C⁻¹h dᵀ / (hᵀC⁻¹h) to an expert's or an MLP's values.
 
     Here h is the fact's key and d is Eq. 4's direction. C is the second moment of the keys of the
-    queries in `preserve`, by default every atomic fact. The other arguments are `edit_row`'s.
+    queries in `preserve`, by default every atomic fact, or text that the model writes. The other
+    arguments are `edit_row`'s.
     """
-    request = Request.of(model, facts, to)
+    request = Request.of_changes(model, facts, to)
     keys = request.keys(key_at)
-    write_keys = whitened(request.view, keys, preserve)
-    write_keys /= (write_keys * keys.hidden).sum(dim=1, keepdim=True).clamp(min=1e-300)
-    return alternatives(request, keys, write_keys.to(keys.hidden), strength, overshoot, facts)
+    moments = moments_to_spare(request.view, keys, preserve, Background())
+    write_keys = whitened(keys.hidden[:, None], keys.layers, keys.experts, moments)
+    return alternatives(request, keys, write_keys, strength, overshoot, facts)

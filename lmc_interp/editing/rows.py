@@ -59,10 +59,10 @@ def edit_row(
         key_at: Where the key is taken, and so which matrix is edited, as `at` in `locate`.
         strength: α. By default the first that makes the direct query give the new tail is
             searched for. A list is searched in its place; a number is used as it is.
-        overshoot: Go this many times past the α that was found, if the direct answer holds
-            there. The paper's protocol is 1.
+        overshoot: Go up to this many times past the α that was found, as long as the direct
+            answer holds and no more of some other queries move. The paper's protocol is 1.
     """
-    request = Request.of(model, facts, to)
+    request = Request.of_changes(model, facts, to)
     keys = request.keys(key_at)
     rows = keys.top_rows(m)
     active = torch.zeros_like(keys.hidden).scatter(1, rows, keys.hidden.gather(1, rows))

@@ -1,4 +1,4 @@
-"""The search for an edit's strength. It looks at the direct query alone."""
+"""The search for an edit's strength. It never looks at a probe."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -10,9 +10,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lmc_interp.data.facts import Fact
+from lmc_interp.editing.bystanders import bystanders
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.request import Request
-from lmc_interp.engine.metrics import flips_to
+from lmc_interp.engine.metrics import flips_to, prediction
 from lmc_interp.engine.sweep import score_in_parts
 from lmc_interp.interventions.deltas import Origin, Terms, WeightDelta
 from lmc_interp.localization.keys import Keys
@@ -47,11 +48,9 @@ def alternatives(
     else:
         strengths, succeeded = _first_success(request, unit, grid)
         if overshoot > 1 and succeeded.any():
-            # The furthest of three steps that the direct answer survives; the last is known to.
-            further = strengths[succeeded, None] * torch.tensor([overshoot, overshoot**0.5, 1])
-            holds = _succeed(request, unit, everyone[succeeded], further[:, :2])
-            holds = torch.cat([holds, torch.ones_like(holds[:, :1])], dim=1)
-            strengths[succeeded] = further.gather(1, holds.max(dim=1, keepdim=True).indices)[:, 0]
+            strengths[succeeded] = _further(
+                request, unit, everyone[succeeded], strengths, overshoot
+            )
         warn_of_failures(
             succeeded, "No strength worked, so those edits change nothing.", stacklevel=4
         )
@@ -101,6 +100,31 @@ def _first_success(
             found, first = _succeed(request, unit, left, tried[left]).max(dim=1)
             succeeded[left], strengths[left] = found, tried[left, first] * found
     return strengths, succeeded
+
+
+def _further(
+    request: Request,
+    unit: Terms,
+    facts: Int[Tensor, " n"],
+    found: Float[Tensor, " fact"],
+    overshoot: float,
+) -> Float[Tensor, " n"]:
+    """The furthest of three strengths that keeps the direct answer and moves no more bystanders."""
+    view, tried = request.view, found[facts, None] * torch.tensor([overshoot, overshoot**0.5, 1])
+    others = bystanders(view)
+    before = score_in_parts(view, others, metric=prediction())
+    terms = unit[facts.repeat_interleave(3)].scaled(tried.flatten())
+    owners = torch.arange(len(terms)).repeat_interleave(len(others))
+    delta = WeightDelta(origin=Origin.of(view), terms=terms, term_of_query=owners)
+    after = score_in_parts(
+        view, others.like(others.tokens.repeat(len(terms), 1)), delta, metric=prediction()
+    )
+    moved = after.view(len(facts), 3, -1) != before
+    if others.kg is not None:  # A query that uses the edited fact is meant to move.
+        moved &= (others.facts_used != request.rows[facts, None, None]).all(dim=2)[:, None]
+    is_fine = moved.sum(dim=2) <= moved[:, 2:].sum(dim=2)
+    is_fine[:, :2] &= _succeed(request, unit, facts, tried[:, :2])
+    return tried.gather(1, is_fine.max(dim=1, keepdim=True).indices)[:, 0]
 
 
 def _succeed(

@@ -23,7 +23,7 @@ from lmc_interp.engine.blocks import OPEN, AppliedBlock, blocks_on, entrances_of
 from lmc_interp.engine.donors import run_donors
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.planner import check_outer_edits
-from lmc_interp.engine.variant import Variant, joined_masks, masked_weights
+from lmc_interp.engine.variant import Variant, changed_weights, joined_changes
 from lmc_interp.modules import module_at
 
 _CHANGING_DETOURS = threading.RLock()
@@ -103,7 +103,9 @@ def _call_twin(
     # The weights may be trained between calls, but need no new copy for each token generated.
     memo = blocks[-1].view.memo
     if not continues or torch.is_grad_enabled() or "lesioned" not in memo:
-        memo["lesioned"] = masked_weights(view, joined_masks(b.variant.masks for b in blocks))
+        memo["lesioned"] = changed_weights(
+            view, joined_changes(b.variant.weight_changes for b in blocks)
+        )
     twin = view.twin(memo["lesioned"], in_eval_mode=False)
     # The hooks are never taken off: with gradient checkpointing, `backward` runs the twin again.
     attach(ExitStack(), twin, hooks, batch)

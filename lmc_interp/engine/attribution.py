@@ -85,7 +85,7 @@ def attribute(
                 for cell, actions in cells.items()
                 for action in actions
             ]
-            variant = Variant(common.interventions, common.actions + gated, common.masks)
+            variant = Variant(common.interventions, common.actions + gated, common.weight_changes)
             for action, targets, slope in backpropagated(view, take, variant, leaves):
                 assert isinstance(action, _Gated)
                 by_unit = slope.to(effects).view(len(slope), -1) / steps
@@ -133,8 +133,10 @@ def _groups(
 
 def _actions_of(view: View, given: Any) -> list[Action]:
     variant = Variant.bind(view, given)
-    if variant.masks or any(each.sees_the_others for each in variant.interventions):
-        raise ValueError("A lesion or a path cannot be estimated from gradients. Use `sweep`.")
+    if variant.weight_changes or any(each.sees_the_others for each in variant.interventions):
+        raise ValueError(
+            "A path, or a change of whole weights, cannot be estimated from gradients. Use `sweep`."
+        )
     for action in variant.actions:
         require_real_numbers(action.place)
     return variant.actions

@@ -70,7 +70,8 @@ def generate(
     # Drawn beforehand, so that a query's sample does not depend on how the passes are cut.
     draws = torch.rand(len(queries), max_new_tokens, generator=torch.Generator().manual_seed(seed))
     choose = partial(_sampled, temperature, top_p, draws) if temperature else _top_tokens
-    size = PassSize(view, variant, n_generated=max_new_tokens)
+    n_cached = 0 if _new_cache(view) is None else max_new_tokens
+    size = PassSize(view, variant, n_continued=max_new_tokens, n_scored=1, n_cached=n_cached)
     written: list[list[int]] = [[]] * len(queries)
     total, unit = len(queries) * max_new_tokens, "token"
     with (
@@ -118,11 +119,13 @@ def _sampled(
     logits: Float[Tensor, "row d_vocab"],
     rows: Rows,
 ) -> Int[Tensor, " row"]:
-    chances, tokens = (logits.float() / temperature).softmax(dim=1).sort(descending=True)
+    chances = (logits.float() / temperature).softmax(dim=1)
+    if top_p < 1:
+        ranked, tokens = chances.sort(descending=True)
+        chances = chances.scatter(1, tokens, ranked * (ranked.cumsum(dim=1) - ranked < top_p))
     totals = chances.cumsum(dim=1)
-    kept = totals.where(totals - chances < top_p, 0).amax(dim=1, keepdim=True)
-    drawn = draws[rows.index.cpu(), rows.continuation.shape[1], None].to(totals) * kept
-    return tokens.gather(1, torch.searchsorted(totals, drawn))[:, 0]
+    drawn = 1 - draws[rows.index.cpu(), rows.continuation.shape[1], None].to(totals)
+    return torch.searchsorted(totals, drawn * totals[:, -1:])[:, 0]
 
 
 def _continuations(queries: Queries, written: list[list[int]]) -> list[str]:

@@ -60,7 +60,7 @@ def gradients(
     leaves: Leaves = []
     taps = [_Tap(place, leaves) for place in all_places(by_site)]
     acting, width = Variant.bind(view, changes), checked.tokens.shape[1]
-    variant = Variant(acting.interventions, acting.actions + taps, acting.masks)
+    variant = Variant(acting.interventions, acting.actions + taps, acting.weight_changes)
     take, totals = Measuring(view, checked, [single_metric(metric)]), {}
     for place in all_places(by_site):
         place.check(checked)

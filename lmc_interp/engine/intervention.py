@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import reduce
+from operator import add, or_
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from lmc_interp.descriptions.description import Description
@@ -18,9 +20,36 @@ from lmc_interp.sites import AXES, Site
 if TYPE_CHECKING:
     from lmc_interp.engine.variant import Variant
 
-# For some parameters, by name, which entries are zeroed.
-Masks = Mapping[str, Bool[Tensor, "*shape"]]
 Weights = Mapping[str, Tensor]
+# The old and the new tail of each head and relation. A fact that is forgotten gets "".
+Retargets = Mapping[tuple[str, str], tuple[str, str]]
+
+
+@dataclass(frozen=True, eq=False)
+class WeightChange:
+    """What becomes of one parameter: some entries are zeroed, and then something is added."""
+
+    zeroed: Bool[Tensor, "*shape"] | None = None
+    added: Float[Tensor, "*shape"] | None = None
+
+    def __or__(self, other: WeightChange) -> WeightChange:
+        masks = [each.zeroed for each in (self, other) if each.zeroed is not None]
+        deltas = [each.added for each in (self, other) if each.added is not None]
+        return WeightChange(
+            reduce(or_, masks) if masks else None, reduce(add, deltas) if deltas else None
+        )
+
+    def of(self, weight: Tensor) -> Tensor:
+        """A changed copy. Gradients reach the entries that are left."""
+        if self.zeroed is not None:
+            weight = weight.masked_fill(self.zeroed.to(weight.device), 0)
+        if self.added is not None:
+            weight = (weight + self.added.to(weight.device)).to(weight.dtype)
+        return weight
+
+
+# By the name of the parameter.
+WeightChanges = Mapping[str, WeightChange]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +68,8 @@ class Intervention:
         """Its changes, if they depend on how the queries run under the other interventions."""
         raise NotImplementedError
 
-    def masks(self, view: View) -> Masks:
-        """The weights that it zeroes."""
+    def weight_changes(self, view: View) -> WeightChanges:
+        """The parameters that it replaces, which gives it passes of its own."""
         return {}
 
     def bake(self, view: View, weights: Weights) -> Weights:
@@ -48,8 +77,8 @@ class Intervention:
         raise ValueError(f"{self!r} changes activations, not weights, so it cannot be baked.")
 
     @property
-    def retargeted(self) -> Mapping[tuple[str, str], str]:
-        """The new tail of each head and relation that it edits."""
+    def retargeted(self) -> Retargets:
+        """The facts that it edits."""
         return {}
 
     @property

@@ -60,10 +60,12 @@ def execute(
     most_variants: int | None = None,
     gradients: bool = False,
     keeps_queries_together: bool = False,
+    in_any_order: bool = False,
 ) -> Iterator[Piece]:
     """Run every variant on every query. A batch of variants is finished before the next starts.
 
-    Queries come in order if anything is recorded.
+    Queries come in order if anything is recorded, unless they may come `in_any_order`. Each pass
+    is then only as wide as it needs to be, and so are its recordings.
     """
     for place in record:
         place.check(queries)
@@ -71,7 +73,8 @@ def execute(
         continuations.check(view.description, queries)
     variants = iter(variants)
     leading = next(variants)
-    size = PassSize(view, leading, record, continuations.width if continuations else 0, gradients)
+    n_fed = continuations.width if continuations else 0
+    size = PassSize(view, leading, record, n_fed, n_fed, gradients)
     capacity = size.most_rows(queries.tokens.shape[1])
     wanted = max(VARIANTS_PER_BASELINE, capacity // len(queries))
     most = min(most_variants or n_variants, capacity, wanted)
@@ -88,8 +91,9 @@ def execute(
             for variant in batch:
                 check_variant(view, variant, queries)
             is_watched = needs_plain_calls(view, batch[0]) and not may_cut_batches()
-            with twin_for(view, batch[0]) as twin:
-                for rows in size.parts(queries, batch, whole=is_watched or keeps_queries_together):
+            with twin_for(view, batch[0], gradients) as twin:
+                whole, in_order = is_watched or keeps_queries_together, record and not in_any_order
+                for rows in size.parts(queries, batch, whole=whole, in_order=bool(in_order)):
                     job = Pass(view, twin, rows, batch, record, {}, needs_logits)
                     numbers = slice(first, first + len(batch))
                     if continuations is None:

@@ -13,7 +13,7 @@ from lmc_interp.engine.passes import Outcome, Pass, Shortcuts
 from lmc_interp.engine.resumed_pass import run_resumed
 from lmc_interp.engine.shortcuts import shortcuts_of
 from lmc_interp.engine.tree_pass import run_tree
-from lmc_interp.engine.variant import Variant, joined_masks, masked_weights
+from lmc_interp.engine.variant import Variant, changed_weights, joined_changes
 
 # Each token of a tree gathers its own keys, which stops paying on long queries.
 LONGEST_SHARED_QUERY = 32
@@ -45,14 +45,16 @@ def usable_shortcuts(view: View, variant: Variant) -> Shortcuts:
 
 
 @contextmanager
-def twin_for(view: View, variant: Variant) -> Iterator[Twin]:
-    """A twin with the variant's lesions, and those of any `applied` block around the call."""
-    masks = joined_masks([variant.all_masks, *(b.variant.masks for b in blocks_around(view))])
+def twin_for(view: View, variant: Variant, gradients: bool = False) -> Iterator[Twin]:
+    """A twin with the variant's changed weights, and those of any `applied` block around the call."""
+    masks = joined_changes(
+        [variant.all_weight_changes, *(b.variant.weight_changes for b in blocks_around(view))]
+    )
     if not masks:
         yield view.plain_twin
         return
-    with torch.no_grad():
-        twin = view.twin(masked_weights(view, masks))
+    with torch.set_grad_enabled(gradients):
+        twin = view.twin(changed_weights(view, masks))
     try:
         yield twin
     finally:
@@ -73,7 +75,7 @@ def batches(view: View, variants: Iterable[Variant], size: int) -> Iterator[list
     """Runs of variants that can share passes."""
     batch: list[Variant] = []
     for variant in variants:
-        alone = bool(variant.masks) or needs_plain_calls(view, variant)
+        alone = bool(variant.weight_changes) or needs_plain_calls(view, variant)
         if batch and (alone or len(batch) == size):
             yield batch
             batch = []

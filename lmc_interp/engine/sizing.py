@@ -23,23 +23,22 @@ class PassSize:
     Attributes:
         variant: One that stands for all.
         n_continued: The most tokens that follow a query.
+        n_scored: How many of those have their logits taken at once.
         keeps_layers: Whether every layer's activations are kept, for gradients.
-        n_generated: The most tokens that are generated. Every layer's keys and values are kept.
+        n_cached: How many of those run one at a time, with every layer's keys and values kept.
     """
 
     view: View
     variant: Variant
     record: Sequence[Place] = ()
     n_continued: int = 0
+    n_scored: int = 0
     keeps_layers: bool = False
-    n_generated: int = 0
+    n_cached: int = 0
 
     def most_rows(self, query_width: int, n_variants: int = 1) -> int:
         """How many rows of this many tokens fit the budget, if each runs in so many variants."""
-        description, width = (
-            self.view.description,
-            query_width + self.n_continued + self.n_generated,
-        )
+        description, width = self.view.description, query_width + self.n_continued
         actions = self.variant.all_actions
 
         def numbers(place: Place) -> int:
@@ -61,8 +60,10 @@ class PassSize:
         elif unembeds_all:
             in_layers = max(widest, description.d_vocab) + 6 * description.d_model
         per_token = in_layers + sum(map(numbers, self.record))
-        per_token += 2 * description.d_model * description.n_layers if self.n_generated else 0
-        per_row = width * per_token + (1 + 2 * self.n_continued) * description.d_vocab
+        per_row = (width - self.n_cached) * per_token + (
+            1 + 2 * self.n_scored
+        ) * description.d_vocab
+        per_row += 2 * description.d_model * description.n_layers * width if self.n_cached else 0
         donated = sum(map(selected, _donated_places(self.variant)))
         # A baseline keeps each layer's output, and its queries, keys and values.
         baseline = 4 * description.d_model * description.n_layers * width * (n_variants > 1)
@@ -70,12 +71,14 @@ class PassSize:
         in_use = n_variants * per_row + donated + baseline
         return max(1, budget_in_numbers(self.view) // (2 * in_use))
 
-    def parts(self, queries: Queries, batch: Sequence[Variant], *, whole: bool) -> Iterator[Rows]:
+    def parts(
+        self, queries: Queries, batch: Sequence[Variant], *, whole: bool, in_order: bool = False
+    ) -> Iterator[Rows]:
         """The rows of each pass that runs these variants."""
         index, width = torch.arange(len(queries), device=self.view.device), queries.tokens.shape[1]
         at_once = len(queries) if whole else self.most_rows(width, len(batch))
         pads = queries.shortest < width and not usable_shortcuts(self.view, batch[0]).shares_tokens
-        if at_once >= len(queries) or self.record or not pads:
+        if at_once >= len(queries) or in_order or not pads:
             yield from (Rows.of(queries, part) for part in index.chunk(ceil(len(index) / at_once)))
             return
         # Padding costs as much as tokens do, so queries run with others of their length.

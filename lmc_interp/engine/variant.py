@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,17 +13,23 @@ from torch import Tensor
 from lmc_interp.data.queries import Queries
 from lmc_interp.descriptions.view import View
 from lmc_interp.engine.action import Action
-from lmc_interp.engine.intervention import Intervention, Masks, flatten
+from lmc_interp.engine.intervention import (
+    Intervention,
+    Retargets,
+    WeightChange,
+    WeightChanges,
+    flatten,
+)
 from lmc_interp.engine.rows import Rows
 from lmc_interp.modules import weight_at
 
-# Few, since each may hold masks as large as the model.
+# Few, since each may hold tensors as large as the model.
 _MOST_SHARED = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """Actions at hook points, and masks of weights.
+    """Actions at hook points, and changes of whole weights.
 
     Attributes:
         common: What acts first in all variants of a sweep. They share the run under it alone.
@@ -31,18 +37,18 @@ class Variant:
 
     interventions: list[Intervention] = field(default_factory=list)
     actions: list[Action] = field(default_factory=list)
-    masks: Masks = field(default_factory=dict)
+    weight_changes: WeightChanges = field(default_factory=dict)
     common: Variant | None = None
 
     @classmethod
     def bind(cls, view: View, interventions: Any, common: Variant | None = None) -> Variant:
-        """Resolve every site and draw every mask."""
+        """Resolve every site and draw every lesion."""
         listed = flatten(interventions)
         together = listed if common is None else common.interventions + listed
         merged_edits(view, (each.retargeted for each in together))
         if any(each.sees_the_others for each in together):
             return cls._with_others_in_view(view, together)
-        masks = joined_masks(each.masks(view) for each in listed)
+        masks = joined_changes(each.weight_changes(view) for each in listed)
         return cls(listed, [a for each in listed for a in each.actions(view)], masks, common)
 
     @classmethod
@@ -72,7 +78,7 @@ class Variant:
                     "all the senders to one `patch_path`."
                 )
             actions += own
-        return cls(together, actions + others.actions, others.masks)
+        return cls(together, actions + others.actions, others.weight_changes)
 
     @property
     def all_interventions(self) -> list[Intervention]:
@@ -89,9 +95,13 @@ class Variant:
         return self.actions if self.common is None else self.common.actions + self.actions
 
     @property
-    def all_masks(self) -> Masks:
-        """The common masks together with its own."""
-        return self.masks if self.common is None else joined_masks([self.common.masks, self.masks])
+    def all_weight_changes(self) -> WeightChanges:
+        """The common changes of weights together with its own."""
+        return (
+            self.weight_changes
+            if self.common is None
+            else joined_changes([self.common.weight_changes, self.weight_changes])
+        )
 
     def check(self, queries: Queries) -> None:
         """Refuse queries on which an action could not fire."""
@@ -106,7 +116,7 @@ class Variant:
         holds only before the first position that the common interventions change.
         """
         positions, common = action.place.positions(rows), self.common or PLAIN
-        idle = None if self.masks or common.masks else action.idle(rows)
+        idle = None if self.weight_changes or common.weight_changes else action.idle(rows)
         if idle is None:
             return positions >= 0
         return (positions >= 0) & ~(idle & (positions < common.first_reached(rows)[:, None]))
@@ -136,36 +146,33 @@ class Variant:
 PLAIN = Variant()
 
 
-def joined_masks(several: Iterable[Masks]) -> Masks:
-    """An entry is zeroed if any of them zeroes it."""
-    joined: dict[str, Tensor] = {}
-    for masks in several:
-        joined |= {n: mask | joined[n] if n in joined else mask for n, mask in masks.items()}
+def joined_changes(several: Iterable[WeightChanges]) -> WeightChanges:
+    """An entry is zeroed if any of them zeroes it, and gains what they all add."""
+    joined: dict[str, WeightChange] = {}
+    for changes in several:
+        joined |= {n: joined[n] | each if n in joined else each for n, each in changes.items()}
     return joined
 
 
-def masked_weights(view: View, masks: Masks) -> dict[str, Tensor]:
-    """Copies of some parameters with entries zeroed. Gradients reach the other entries."""
-    weights = {name: weight_at(view.root, name) for name in masks}
-    return {name: w.masked_fill(masks[name].to(w.device), 0) for name, w in weights.items()}
+def changed_weights(view: View, changes: WeightChanges) -> dict[str, Tensor]:
+    """Changed copies of some parameters."""
+    return {name: change.of(weight_at(view.root, name)) for name, change in changes.items()}
 
 
-def merged_edits(
-    view: View, retargets: Iterable[Mapping[tuple[str, str], str]]
-) -> dict[tuple[str, str], str]:
-    """The model's baked edits together with further ones. A conflict is an error."""
+def merged_edits(view: View, retargets: Iterable[Retargets]) -> dict[tuple[str, str], str]:
+    """The tails that a model's baked edits and further ones give. A conflict is an error."""
     baked = {(head, relation): tail for head, relation, tail in view.baked_edits}
-    edits = dict(baked)
+    edits: dict[tuple[str, str], str] = {}
     for retargeted in retargets:
-        for query, tail in retargeted.items():
-            if query in baked:
+        for query, (old, new) in retargeted.items():
+            if query in baked and baked[query] != old and (baked[query] or not new):
                 raise ValueError(
                     f"This model already holds an edit of {' '.join(query)!r}, to "
-                    f"{baked[query]!r}. Edit the original model instead."
+                    f"{baked[query]!r}, and this edit was not made for that. Make it anew."
                 )
-            if edits.setdefault(query, tail) != tail:
+            if edits.setdefault(query, new) != new:
                 raise ValueError(
                     f"Two edits conflict: {' '.join(query)!r} goes to both {edits[query]!r} and "
-                    f"{tail!r}."
+                    f"{new!r}."
                 )
-    return edits
+    return baked | edits

@@ -4,7 +4,7 @@ import torch
 
 from lmc_interp.descriptions.views import Model, view_of
 from lmc_interp.engine.intervention import Intervention, flatten
-from lmc_interp.engine.variant import joined_masks, masked_weights, merged_edits
+from lmc_interp.engine.variant import changed_weights, joined_changes, merged_edits
 
 
 def bake(model: Model, *interventions: Intervention) -> Model:
@@ -16,8 +16,8 @@ def bake(model: Model, *interventions: Intervention) -> Model:
     view.description.require("weights")
     tails = merged_edits(view, (intervention.retargeted for intervention in listed))
     with torch.inference_mode(False), torch.no_grad():
-        masks = joined_masks(intervention.masks(view) for intervention in listed)
-        changed = masked_weights(view, masks)
+        masks = joined_changes(intervention.weight_changes(view) for intervention in listed)
+        changed = changed_weights(view, masks)
         for intervention in listed:
             changed |= intervention.bake(view, changed)
         return view.with_weights(changed, tuple((*query, tail) for query, tail in tails.items()))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,6 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.spans import Span
 from lmc_interp.descriptions.description import Component, Description, Matrix, Point
 from lmc_interp.descriptions.matrices import Shown, by_expert
@@ -27,8 +27,8 @@ from lmc_interp.sites import Index, Site
 class Origin:
     """Tells a model from others, but not from its edited, lesioned or converted copies."""
 
-    identity: Hashable
-    kg: KnowledgeGraph | None
+    config: str
+    graph: str | None
     embedding_sample: Float[Tensor, "n d_model"]
 
     @classmethod
@@ -37,15 +37,16 @@ class Origin:
         name = view.description.unembedding or view.description.embedding
         table = next(view.root.parameters()).detach() if name is None else view.weight(name)
         sample = table[:8].to("cpu", torch.float32, copy=True)
-        return cls(view.description.identity, view.task.vocabulary.kg, sample)
+        config, kg = json.dumps(view.description.identity, default=str), view.task.vocabulary.kg
+        return cls(config, None if kg is None else kg.fingerprint, sample)
 
     def check(self, view: View) -> None:
         """Refuse any other model. The same loop with more or fewer steps is not another."""
         other = Origin.of(view)
         mine, theirs = self.embedding_sample, other.embedding_sample
-        if self.kg != other.kg:
+        if self.graph != other.graph:
             cause = "its graph differs"
-        elif self.identity != other.identity or mine.shape != theirs.shape:
+        elif self.config != other.config or mine.shape != theirs.shape:
             cause = "its config differs"
         elif (mine - theirs).norm() > 0.01 * mine.norm():  # Rounding to bfloat16 stays below this.
             cause = "its weights differ"
@@ -64,6 +65,18 @@ class Terms:
     keys: Float[Tensor, "term hidden"]
     values: Float[Tensor, "term d_model"]
 
+    @classmethod
+    def joined(cls, several: Sequence[Terms]) -> Terms:
+        """All their terms. No terms at all make an empty change."""
+        if not (several := [terms for terms in several if len(terms)]):
+            return cls("mlp", *torch.zeros(2, 0, dtype=torch.long), *torch.zeros(2, 0, 0))
+        if len({(terms.component, terms.keys.shape[1]) for terms in several}) > 1:
+            raise ValueError(
+                "One edit cannot change matrices of two kinds. Bake the first edit, and edit that."
+            )
+        parts = zip(*((t.layers, t.experts, t.keys, t.values) for t in several), strict=True)
+        return cls(several[0].component, *map(torch.cat, parts))
+
     def __len__(self) -> int:
         return len(self.layers)
 
@@ -77,6 +90,8 @@ class Terms:
 
     def uses(self, description: Description) -> dict[int, Bool[Tensor, " term"]]:
         """Each layer that uses a changed matrix, with a mask of the terms that change it."""
+        if not len(self):
+            return {}
         description.require(self.component)
         matrices = description.matrices.get(self.component, {})
         by_weight: dict[str, Tensor] = {}
@@ -121,6 +136,8 @@ class WeightDelta(Intervention):
 
     def actions(self, view: View) -> list[Action]:
         self.origin.check(view)
+        if not len(self.terms):
+            return []
         terms, uses = self.terms.scaled(self.scale), self.terms.uses(view.description)
         matrices = view.description.matrices[terms.component]
         site = Site(terms.component, step=self.step, layer=self.layer, pos=self.pos)

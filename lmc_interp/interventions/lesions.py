@@ -9,7 +9,7 @@ import torch
 
 from lmc_interp.descriptions.description import Description, Weight
 from lmc_interp.descriptions.view import View
-from lmc_interp.engine.intervention import Intervention, Masks, Weights
+from lmc_interp.engine.intervention import Intervention, WeightChange, WeightChanges, Weights
 from lmc_interp.errors import require_count, unknown
 
 GROUPS = ("experts", "router", "mlp", "attention", "backbone")
@@ -64,7 +64,7 @@ class Lesion(Intervention):
         if self.count is not None:
             require_count("count", self.count, least=0)
 
-    def masks(self, view: View) -> Masks:
+    def weight_changes(self, view: View) -> WeightChanges:
         description = view.description
         description.require("weights")
         members = description.groups.get(self.group, ())
@@ -79,14 +79,18 @@ class Lesion(Intervention):
         pieces = zip(shapes.items(), self._lost(sum(sizes)).split(sizes), strict=True)
         # Drawn as [d_in, d_out], so that a seed means the same however a matrix is kept.
         return {
-            member.name: piece.view(shape[::-1]).T if member.is_transposed else piece.view(shape)
+            member.name: WeightChange(
+                piece.view(shape[::-1]).T if member.is_transposed else piece.view(shape)
+            )
             for (member, shape), piece in pieces
         }
 
     def bake(self, view: View, weights: Weights) -> Weights:
-        return {}  # Its masks have done it.
+        return {}  # Its `weight_changes` have done it.
 
-    def _of_experts(self, description: Description, shapes: dict[Weight, torch.Size]) -> Masks:
+    def _of_experts(
+        self, description: Description, shapes: dict[Weight, torch.Size]
+    ) -> WeightChanges:
         """An expert is its part of each weight that has one for every expert."""
         count = description.n_experts
         stacks = {
@@ -95,7 +99,10 @@ class Lesion(Intervention):
         if not stacks:
             raise ValueError(f"No weight of this memory has a part for each of {count} experts.")
         lost = self._lost(count)
-        return {w.name: lost.view(-1, *[1] * (len(shape) - 1)) for w, shape in stacks.items()}
+        return {
+            w.name: WeightChange(lost.view(-1, *[1] * (len(shape) - 1)))
+            for w, shape in stacks.items()
+        }
 
     def _lost(self, n_units: int) -> torch.Tensor:
         """Which units are zeroed. Drawn on the CPU, so a seed means the same on every device."""

@@ -151,7 +151,7 @@ def _holding(view: View, others: Variant, parts: frozenset[str]) -> Variant:
         if is_nested:  # The MLP is held as well, for its shared experts. It lets the change pass.
             memory = recorded(layer, _MEMORY)
             held += [_PassOn(mlp.place, None, memory, memory.places[0].point)]
-    return Variant(others.interventions, others.actions + held, others.masks)
+    return Variant(others.interventions, others.actions + held, others.weight_changes)
 
 
 def _receiving_places(description: Description, site: Site, parts: frozenset[str]) -> list[Place]:

@@ -62,7 +62,8 @@ def read_keys(
     Of several MLPs, it is the first after which the lens reads the answer: these tokens, or
     else the query's usual one. A mixture's experts count as its MLP here.
     """
-    site, component = _key_site(view, queries, at)
+    site, component = key_site(view, at)
+    site = site.at(pos=_answer_index(view, queries)) if site.pos is None else site
     matrices = matrices_of(view, component)
     candidates = torch.tensor(sorted(layers_of(view.description, site, list(matrices))))
     layers = candidates[0].expand(len(queries))
@@ -113,8 +114,8 @@ def _answer_index(view: View, queries: Queries) -> Index:
     return -1 if (positions == -1).all() else per_query(positions)
 
 
-def _key_site(view: View, queries: Queries, at: Site | str | None) -> tuple[Site, Component]:
-    """The site at which keys are taken, at a single position, and whose matrix it is."""
+def key_site(view: View, at: Site | str | None) -> tuple[Site, Component]:
+    """The site at which keys are taken, at no more than one position, and whose matrix it is."""
     site = as_site(("memory" if view.description.has_memory else "mlp") if at is None else at)
     name = COMPONENTS.get(site.component, "")
     if not name.startswith(("memory.", "mlp.", "hook_mlp")):
@@ -126,5 +127,4 @@ def _key_site(view: View, queries: Queries, at: Site | str | None) -> tuple[Site
     ):
         raise ValueError(f"{site} may give only steps or layers, and a single position.")
     component: Component = "memory" if name.startswith("memory.") else "mlp"
-    pos = given["pos"] if "pos" in given else _answer_index(view, queries)
-    return replace(site, component=component, pos=pos), component
+    return replace(site, component=component), component

@@ -20,6 +20,7 @@ def edit_graph(model: Model, edit: Edit) -> go.Figure:
         raise ValueError("This figure shows the edit of one fact; pick one with `edits[i]`.")
     options: dict[str, Any] = {"only_correct": False, "only_direct": False, "co_resident": False}
     report = propagation(model, edit, unrelated=0, **options)
+    assert report.queries is not None
     if (kg := report.queries.kg) is None:
         raise ValueError("This figure needs a model with a knowledge graph.")
     table = report.table.assign(relation=kg.vocab.decode(report.queries.tokens[:, -1].tolist()))

@@ -39,7 +39,11 @@ class GraphTask(Task):
         if any(len(own) > 1 for own in names):
             raise ValueError("A graph's entity has one name, so a new tail has no aliases.")
         tails = torch.tensor([self.kg.vocab.entity(name) for [name] in names])
-        if (row := first_where(self.kg.find_single(*after.tokens.T) < 0)) is not None:
+        if (
+            row := first_where(
+                self.kg.find_single(*after.tokens.T) != self.kg.find(*after.tokens.T)
+            )
+        ) is not None:
             raise ValueError(
                 f"{after[row].text[0]!r} has several tails, so no one of them can be edited. "
                 "`sample_edits` draws single-valued facts."

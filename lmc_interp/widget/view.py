@@ -79,6 +79,7 @@ def column(
     cells["strength"] = f"{strength:.3g}" if edit.succeeded else "none succeeds"
     asked = report.rows[report.rows["kind"].isin(["direct", "probe"])]
     asked = asked.sort_values("excluded", na_position="first", kind="stable").head(1 + MOST_PROBES)
+    assert report.queries is not None
     queries = report.queries[asked.index.tolist()]
     # The report does not run a query that the edit implies no answer to.
     over = {"scale": [0, scale]}

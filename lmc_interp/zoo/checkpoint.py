@@ -15,35 +15,6 @@ from lmc_interp.data.vocabulary import Vocabulary
 from lmc_interp.errors import unknown
 from lmc_interp.zoo import store
 from lmc_interp.zoo.catalogue import model_folders, recipe_files
-from lmc_interp.zoo.pretrained import is_pretrained, load_pretrained
-
-
-def load(
-    source: str | Path,
-    seed: int | None = None,
-    *,
-    step: int | None = None,
-    device: str | torch.device = "cpu",
-    dtype: torch.dtype = torch.float32,
-) -> Any:
-    """A trained model, in eval mode. No pickle is read, and no code in the files is run.
-
-    Args:
-        source: A name from `models()`, such as "lmc"; a folder from `save` or `train`; or a
-            Hugging Face causal model's folder or hub name, such as "openai-community/gpt2".
-        seed: Which run of a shipped model; 0 by default.
-        step: The snapshot of a training run that was taken after this many steps.
-        device: Where to put the weights.
-        dtype: What to convert them to.
-
-    Returns:
-        A `Transformer` with its graph, or for a Hugging Face model what `wrap` gives.
-    """
-    if not is_pretrained(source):
-        return load_checkpoint(source, seed, step=step, device=device, dtype=dtype)
-    if seed is not None or step is not None:
-        raise ValueError(f"{source} is a Hugging Face model, which has no `seed` and no `step`.")
-    return load_pretrained(source, device, dtype)
 
 
 def load_checkpoint(
@@ -76,25 +47,6 @@ def load_checkpoint(
         return Transformer(config, kg, weights=weights, history=history)
 
 
-def save(
-    model: Transformer,
-    folder: str | Path,
-    *,
-    dtype: torch.dtype | None = None,
-    overwrite: bool = False,
-) -> None:
-    """Write a model's config, weights, graph and history to a folder, all or nothing.
-
-    Args:
-        model: Its weights are saved, not its hooks or what `applied` adds: `bake` an edit or a
-            lesion to keep it.
-        folder: Made if need be. Other files in it are left alone.
-        dtype: What to store the weights as; by default, what they are.
-        overwrite: Replace a different checkpoint in that folder, which is otherwise an error.
-    """
-    write_model(model, Path(folder).expanduser(), dtype=dtype, overwrite=overwrite)
-
-
 def write_model(
     model: Transformer,
     folder: Path,
@@ -104,11 +56,6 @@ def write_model(
     optimizer: store.Tensors | None = None,
 ) -> None:
     """`save`, with the optimizer's state if a training run is to go on from here."""
-    if not isinstance(model, Transformer):
-        raise TypeError(
-            "Expected a model from `build`, `train` or a checkpoint, and then a folder, not "
-            f"{type(model).__name__}. A Hugging Face model has `save_pretrained`."
-        )
     model.require_rebuildable("saved")
     version = 2 if model.config.has_own_parts else 1
     config = {name: getattr(model.config, name) for name in _config_fields(version)}

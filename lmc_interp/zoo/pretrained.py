@@ -1,20 +1,27 @@
 """Hugging Face models, by hub name or folder."""
 
+import json
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 from lmc_interp.descriptions.models import wrap
+from lmc_interp.descriptions.views import is_instance, remember_edits, view_of
 from lmc_interp.descriptions.wrapped import Wrapped
 from lmc_interp.zoo.store import MANIFEST
+
+CONFIG = "config.json"
+# The edits that are baked into the weights, beside transformers' own files.
+_EDITS = "lmc_interp_edits.json"
 
 
 def is_pretrained(source: str | Path) -> bool:
     """Whether it is a Hugging Face folder, or reads as "owner/name" and as no path here."""
     path = Path(source).expanduser()
     if path.is_dir():
-        return (path / "config.json").is_file() and not (path / MANIFEST).is_file()
+        return (path / CONFIG).is_file() and not (path / MANIFEST).is_file()
     if not isinstance(source, str) or source.count("/") != 1:
         return False
     return not source.startswith((".", "/", "~")) and not source.endswith("/")
@@ -44,5 +51,34 @@ def load_pretrained(source: str | Path, device: str | torch.device, dtype: torch
             f"{source} lacks {len(missing):,} weights of a causal language model, such as "
             f"{missing[0]}."
         )
+    if (log := Path(name) / _EDITS).is_file():
+        remember_edits(model, tuple(map(tuple, json.loads(log.read_bytes())["edits"])))
     with torch.inference_mode(False):
         return wrap(model.to(device))
+
+
+def save_pretrained(model: Any, folder: Path, overwrite: bool) -> None:
+    """With its tokenizer. Nothing in the folder changes until all files have been written."""
+    view = view_of(model)
+    inner: Any = view.root
+    if not is_instance(inner, "transformers", "PreTrainedModel"):
+        raise TypeError(
+            "Of other libraries' models, only Hugging Face's are saved. Bake an edit into one of "
+            "those, or save the edit itself."
+        )
+    if (folder / CONFIG).exists() and not overwrite:
+        raise FileExistsError(
+            f"{folder} holds a model. Choose a new folder, or pass overwrite=True."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
+        inner.save_pretrained(partial)
+        if (tokenizer := view.task.vocabulary.tokenizer) is not None:
+            tokenizer.save_pretrained(partial)
+        (Path(partial) / _EDITS).write_text(json.dumps({"version": 1, "edits": view.baked_edits}))
+        # Without its config the folder is no model, so it is never taken for a mix of two.
+        (folder / CONFIG).unlink(missing_ok=True)
+        for stale in [*folder.glob("model.safetensors*"), *folder.glob("model-*-of-*.safetensors")]:
+            stale.unlink()
+        for file in sorted(Path(partial).iterdir(), key=lambda file: file.name == CONFIG):
+            file.replace(folder / file.name)

@@ -8,6 +8,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,75 +17,95 @@ from torch import Tensor
 
 from lmc_interp.atomic import replace_file
 
-MANIFEST = "checkpoint.json"
-FORMAT = "lmc_interp"
-# Version 2 names a user's parts. Releases that know only version 1 would ignore those.
-VERSIONS = (1, 2)
-
-_TENSOR_FILE = re.compile(r"(weights|graph|optimizer)-[0-9a-f]{16}\.safetensors")
-
 Tensors = Mapping[str, Tensor]
 
 
+@dataclass(frozen=True)
+class Format:
+    """One kind of folder: what it holds, its manifest's name, and the manifest's "format"."""
+
+    noun: str
+    manifest: str
+    name: str
+    versions: tuple[int, ...]
+
+
+# Version 2 names a user's parts. Releases that know only version 1 would ignore those.
+CHECKPOINT = Format("checkpoint", "checkpoint.json", "lmc_interp", versions=(1, 2))
+MANIFEST = CHECKPOINT.manifest
+
+_PART_FILE = re.compile(r"[a-z]+-[0-9a-f]{16}\.(safetensors|parquet)")
+
+
 def write(
-    folder: Path, fields: Mapping[str, Any], parts: Mapping[str, Tensors], *, overwrite: bool
+    folder: Path,
+    fields: Mapping[str, Any],
+    parts: Mapping[str, Tensors | bytes],
+    *,
+    overwrite: bool,
+    kind: Format = CHECKPOINT,
 ) -> None:
-    """Save a checkpoint. Files in the folder that are not part of one are never touched."""
-    contents = {
-        part: safetensors.torch.save(
-            {name: t.detach().cpu().contiguous() for name, t in tensors.items()}
-        )
-        for part, tensors in parts.items()
-    }
+    """Save tensors, or a Parquet file's bytes. Other files in the folder are never touched."""
+    contents = {part: _content(given) for part, given in parts.items()}
     files = {part: _file_name(part, content) for part, content in contents.items()}
-    text = json.dumps({"format": FORMAT, **fields, "files": files}, indent=1)
-    replaced = read_manifest(folder) if (folder / MANIFEST).exists() else None
+    text = json.dumps({"format": kind.name, **fields, "files": files}, indent=1)
+    replaced = read_manifest(folder, kind) if (folder / kind.manifest).exists() else None
     if replaced not in (None, json.loads(text)) and not overwrite:
         raise FileExistsError(
-            f"{folder} holds another checkpoint. Choose a new folder, or pass overwrite=True."
+            f"{folder} holds another {kind.noun}. Choose a new folder, or pass overwrite=True."
         )
     folder.mkdir(parents=True, exist_ok=True)
     for part, content in contents.items():
         replace_file(folder / files[part], content)
-    replace_file(folder / MANIFEST, f"{text}\n".encode())
+    replace_file(folder / kind.manifest, f"{text}\n".encode())
     for name in set(replaced["files"].values() if replaced else ()) - set(files.values()):
         (folder / name).unlink(missing_ok=True)
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """The manifest of a checkpoint in a format that this version reads."""
-    file = folder / MANIFEST
+def read_manifest(folder: Path, kind: Format = CHECKPOINT) -> dict[str, Any]:
+    """A folder's manifest, in a format that this version reads."""
+    file = folder / kind.manifest
     if not file.is_file():
-        raise FileNotFoundError(f"{folder} is not a checkpoint: it has no {MANIFEST}.")
+        raise FileNotFoundError(f"{folder} is not a {kind.noun}: it has no {kind.manifest}.")
     try:
         manifest = json.loads(file.read_bytes())
     except ValueError as error:
         raise ValueError(f"{file} is truncated or damaged: {error}") from None
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+    if not isinstance(manifest, dict) or manifest.get("format") != kind.name:
         raise ValueError(f"{file} was not written by lmc_interp.")
-    if manifest.get("version") not in VERSIONS:
+    if manifest.get("version") not in kind.versions:
         raise ValueError(
-            f"{folder} has checkpoint format {manifest.get('version')!r}, and this lmc_interp "
-            f"reads formats up to {VERSIONS[-1]}. Upgrade lmc_interp."
+            f"{folder} has {kind.noun} format {manifest.get('version')!r}, and this lmc_interp "
+            f"reads formats up to {kind.versions[-1]}. Upgrade lmc_interp."
         )
     files = manifest.get("files")
-    if not isinstance(files, dict) or not all(
-        _TENSOR_FILE.fullmatch(str(f)) for f in files.values()
-    ):
+    if not isinstance(files, dict) or not all(_PART_FILE.fullmatch(str(f)) for f in files.values()):
         raise ValueError(f"{file} is damaged: it does not list its tensor files.")
     return manifest
 
 
 def read_part(folder: Path, manifest: Mapping[str, Any], part: str) -> dict[str, Tensor]:
-    """The tensors of one file, which must be exactly what was saved."""
+    """The tensors of one file."""
+    return safetensors.torch.load(read_file(folder, manifest, part))
+
+
+def read_file(folder: Path, manifest: Mapping[str, Any], part: str) -> bytes:
+    """One file, which must be exactly what was saved."""
     file = folder / manifest["files"][part]
     if not file.is_file():
-        raise FileNotFoundError(f"The checkpoint in {folder} lacks its file {file.name}.")
+        raise FileNotFoundError(f"What was saved in {folder} lacks its file {file.name}.")
     content = file.read_bytes()
     if _file_name(part, content) != file.name:
         raise ValueError(f"{file} is truncated or damaged: its hash is not the one in its name.")
-    return safetensors.torch.load(content)
+    return content
+
+
+def _content(part: Tensors | bytes) -> bytes:
+    if isinstance(part, bytes):
+        return part
+    return safetensors.torch.save({name: t.detach().cpu().contiguous() for name, t in part.items()})
 
 
 def _file_name(part: str, content: bytes) -> str:
-    return f"{part}-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
+    suffix = "parquet" if part == "rows" else "safetensors"
+    return f"{part}-{hashlib.sha256(content).hexdigest()[:16]}.{suffix}"

@@ -1,0 +1,190 @@
+"""Many fitted values written at once, by least squares, and spread over several layers.
+
+This is the scheme of MEMIT (Meng et al., arXiv 2210.07229). The residual after the last layer is
+to gain each fact's value. Each layer in turn writes its share of what is still missing, with the
+change that disturbs the least. `Method` has what our default, MEMIT and AlphaEdit (Fang et al.,
+arXiv 2410.02355) do differently.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lmc_interp.data.facts import Fact
+from lmc_interp.data.queries import Queries
+from lmc_interp.descriptions.view import View
+from lmc_interp.editing.background import Background
+from lmc_interp.editing.edit import Edit
+from lmc_interp.editing.fitting import MEMIT_OBJECTIVE, Fit, Objective
+from lmc_interp.editing.moments import Moment, second_moments, with_ridge
+from lmc_interp.editing.readings import Reading, read_wordings, typical_sizes
+from lmc_interp.editing.request import Request
+from lmc_interp.editing.wordings import Wordings, sampled_prefixes
+from lmc_interp.editing.write_sites import WriteSite
+from lmc_interp.interventions.deltas import Origin, Terms, WeightDelta
+from lmc_interp.sites import per_query
+
+Square = Float[Tensor, "hidden hidden"]
+
+MEMIT_PREFIX_TOKENS = (10,) * 5
+# AlphaEdit's null space has the directions in which C is below the first. The second is its ridge.
+NULL_BELOW, NULL_SPACE_RIDGE = 0.02, 10.0
+
+
+@dataclass(frozen=True)
+class Method:
+    """One way to edit many facts.
+
+    Attributes:
+        background_tokens: λ: the background counts as much as this many keys do. If None, the
+            change is kept within the background's null space instead.
+        prefixes: Fixed ones. Each wording's key is then to give the value, and every other token
+            of the wordings is spared. If None, prefixes are sampled, and their keys averaged.
+        most_layers: Over how many layers it spreads, unless it is told which.
+    """
+
+    objective: Objective
+    background_tokens: float | None
+    most_layers: int
+    prefixes: tuple[str, ...] | None = None
+
+
+METHODS = {
+    "default": Method(Objective(steps=10, longest=1.0, step=0.2), 2000, 4, ("Here is a fact. ",)),
+    "memit": Method(MEMIT_OBJECTIVE, 15_000, 5),
+    "alphaedit": Method(MEMIT_OBJECTIVE, None, 5),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Spared:
+    """What an edit is to leave as it is.
+
+    Attributes:
+        preserved: The user's queries, with all their tokens.
+        earlier: The edits that are in force.
+        facts: Their facts, and those that are baked into the model.
+    """
+
+    background: Background
+    preserved: Queries | None
+    earlier: Sequence[Edit]
+    facts: Sequence[Fact]
+
+
+def spread(request: Request, at: WriteSite, method: Method, spared: Spared) -> Edit:
+    """The edit, with a term for each fact at each layer."""
+    view, in_force = request.view, list[WeightDelta](spared.earlier)
+    prefixes = method.prefixes or sampled_prefixes(view, MEMIT_PREFIX_TOKENS)
+    wordings = Wordings.of(view, request.facts, at.site, prefixes)
+    covariances = _covariances(view, at, spared)
+    kept = _moments_to_keep(view, at, spared, prefixes)
+
+    def read(layer: int) -> Reading:
+        is_ours = method.prefixes is not None
+        return read_wordings(
+            view, wordings, at.component, layer, at.target, in_force, with_moment=is_ours
+        )
+
+    reading = read(at.layers[0])
+    sizes = typical_sizes(wordings, reading)
+    values = Fit(request, wordings, at.target, sizes, method.objective, spared.earlier).values()
+    wanted, written = reading.states + values[:, None], []
+    for done, layer in enumerate(at.layers):
+        reading = read(layer) if done else reading
+        missing = wanted - reading.states
+        if method.prefixes is None:  # The reference code looks at the bare prompt alone.
+            seen, missing = wordings.averaged(reading.keys, bare_share=0.5), missing[:, 0]
+        else:
+            seen, missing = reading.keys, missing.mean(dim=1)
+        keys = least_squares_keys(
+            seen, reading, covariances.pop(layer), kept.pop(layer, None), method.background_tokens
+        )
+        share = missing / ((len(at.layers) - done) * at.gain)
+        written.append(
+            Terms(
+                at.component, torch.full_like(reading.experts, layer), reading.experts, keys, share
+            )
+        )
+        in_force.append(WeightDelta(origin=Origin.of(view), terms=written[-1]))
+    return request.edit(Terms.joined(written), values.norm(dim=1))
+
+
+def _covariances(view: View, at: WriteSite, spared: Spared) -> dict[int, Moment]:
+    if view.task.vocabulary.kg is None:
+        return spared.background.covariances(view, at.component, at.layers)
+    assert spared.preserved is not None
+    moments = second_moments(
+        view, at.component, at.layers, spared.preserved, *spared.earlier, every_use=True
+    )
+    return {layer: moment / spared.preserved.lengths.sum() for layer, moment in moments.items()}
+
+
+def _moments_to_keep(
+    view: View, at: WriteSite, spared: Spared, prefixes: Sequence[str]
+) -> dict[int, Moment]:
+    """Of the keys that must each give what they give now, as much as an edited one must change."""
+    parts = []
+    if spared.preserved is not None and spared.preserved.kg is None:
+        parts.append((spared.preserved, None))
+    if spared.facts:
+        earlier = Wordings.of(view, spared.facts, at.site, prefixes)
+        parts.append((earlier.queries, per_query(earlier.positions.flatten())))
+    kept: dict[int, Moment] = {}
+    for queries, pos in parts:
+        moments = second_moments(
+            view, at.component, at.layers, queries, *spared.earlier, pos=pos, every_use=True
+        )
+        kept = {layer: moment + kept.get(layer, 0) for layer, moment in moments.items()}
+    return kept
+
+
+def least_squares_keys(
+    seen: Float[Tensor, "fact key hidden"],
+    reading: Reading,
+    covariance: Moment,
+    kept: Moment | None,
+    background_tokens: float | None,
+) -> Float[Tensor, "fact hidden"]:
+    """(λC + KᵀK)⁻¹k for each fact, where K has all the keys of its expert that count.
+
+    The change is the sum of these times the facts' values. Leaving one fact's term out gives just
+    the change that would have spared that fact, which is how an edit is undone.
+    """
+    keys = torch.zeros_like(seen[:, 0])
+    for expert in reading.experts.unique().tolist():
+        own = seen[reading.experts == expert].double()
+        if reading.moment is None:
+            counted = own.flatten(end_dim=1).T @ own.flatten(end_dim=1)
+        else:
+            counted = reading.moment[expert].to("cpu", torch.float64)
+        if kept is not None:
+            counted += kept[expert].to(counted)
+        if background_tokens is None:
+            solved = _within_null_space(covariance[expert], counted, own.sum(dim=1).T)
+        else:
+            counted += background_tokens * with_ridge(covariance[expert])
+            solved = torch.linalg.solve(counted, own.sum(dim=1).T)
+        keys[reading.experts == expert] = solved.T.to(keys)
+    return keys
+
+
+def _within_null_space(
+    covariance: Square, counted: Square, keys: Float[Tensor, "hidden fact"]
+) -> Float[Tensor, "hidden fact"]:
+    """AlphaEdit's (P KᵀK + ridge)⁻¹ P k, solved in a basis of the space that P projects on."""
+    sizes, directions = torch.linalg.eigh(covariance.cpu())
+    basis = directions[:, sizes < NULL_BELOW].double()
+    if not basis.shape[1]:
+        raise ValueError(
+            f"AlphaEdit needs directions in which the keys' second moment is below {NULL_BELOW}, "
+            "and this matrix has none. Use the default method."
+        )
+    inner = basis.T @ counted @ basis
+    inner.diagonal().add_(NULL_SPACE_RIDGE)
+    return basis @ torch.linalg.solve(inner, basis.T @ keys)

@@ -1,0 +1,74 @@
+"""Which matrices a joint edit writes to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from lmc_interp.descriptions.description import Component, Matrix, Point
+from lmc_interp.descriptions.view import View
+from lmc_interp.editing.moments import recorded
+from lmc_interp.editing.request import Request
+from lmc_interp.editing.wordings import key_position
+from lmc_interp.engine.place import Place
+from lmc_interp.engine.resolve import layers_of
+from lmc_interp.localization.keys import key_site, matrices_of
+from lmc_interp.sites import COMPONENTS, Site
+
+
+@dataclass(frozen=True)
+class WriteSite:
+    """Some layers' matrices of one kind, and the position of the keys.
+
+    Attributes:
+        layers: Rising, and no two with the same weight.
+        target: The point that is to gain the facts' values: a single matrix's product, or the
+            residual after several.
+        gain: What the target gains if a product gains 1.
+    """
+
+    site: Site
+    component: Component
+    layers: list[int]
+    target: Point
+    gain: float = 1.0
+
+    @classmethod
+    def of(cls, request: Request, key_at: Site | str | None, most_layers: int) -> WriteSite:
+        """Unless layers are named: in text, some that end a third of the way up.
+
+        On a graph it is one layer, the median of those at which `locate` finds the facts.
+        """
+        view = request.view
+        site, component = key_site(view, key_at)
+        site, matrices = key_position(view, site), matrices_of(view, component)
+        layers = sorted(layers_of(view.description, site, list(matrices)))
+        if request.queries.kg is not None and not isinstance(site.layer, tuple):
+            layers = [int(request.keys(site).layers.median())]
+        elif site.layer is None and site.step is None:
+            layers = layers[: len(layers) // 3 + 1][-most_layers:]
+        layers = sorted({matrices[layer].weight: layer for layer in layers}.values())
+        last = matrices[layers[-1]]
+        if len(layers) == 1 or (gain := _gain(request, component, last)) is None:
+            return cls(site, component, layers[-1:], last.output)
+        return cls(site, component, layers, _point(view, "resid", layers[-1]), gain)
+
+
+def _point(view: View, component: str, layer: int | None) -> Point:
+    return view.description.point(f"blocks.{layer}.{COMPONENTS[component]}")
+
+
+def _gain(request: Request, component: Component, matrix: Matrix) -> float | None:
+    """The factor by which a matrix's product is added to the residual.
+
+    None if a norm comes between the two, as in Gemma 2. Layers' writes then do not add up.
+    """
+    view = request.view
+    points = matrix.output, _point(view, component, matrix.output.layer)
+    places = [Place(Site(point.name), point) for point in points]
+    [piece] = recorded(view, request.queries[:1], places, ())
+    product, added = (piece.recorded[place].float().flatten() for place in places)
+    gain = float(added @ product / (product @ product))
+    tolerance = max(1e-3, 4 * torch.finfo(view.dtype).eps)
+    return gain if (added - gain * product).norm() <= tolerance * added.norm() else None
