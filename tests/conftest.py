@@ -9,6 +9,13 @@ from tests.helpers import CELLS, GPT2, lively, tiny_config, tiny_graph
 torch.set_num_threads(1)  # The tests run in two processes.
 
 
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path_factory):
+    """What the editors keep by default goes to a folder of this test run."""
+    folder = tmp_path_factory.getbasetemp() / "cache"
+    monkeypatch.setattr("lmc_interp.editing.corpus.cached_assets_path", lambda _: folder)
+
+
 @pytest.fixture
 def always_resuming(monkeypatch):
     """Tiny models are too little work for a sweep to resume them by itself."""

@@ -128,7 +128,8 @@ def _fact(subject: str, prompt: str, answers: list[str]) -> Fact:
             found = whole_words(prompt, subject)
         except ValueError:
             raise ValueError(
-                f"The subject {subject!r} does not stand just once in {prompt!r}. Write {{}} in its place."
+                f"The subject {subject!r} does not stand just once in {prompt!r}. Write {{}} in "
+                "its place."
             ) from None
         prompt = prompt[: found.start] + SLOT + prompt[found.stop :]
     if prompt.count(SLOT) > 1:

@@ -63,7 +63,7 @@ class Edit(WeightDelta):
     def __repr__(self) -> str:
         options = {"step": self.step, "layer": self.layer, "pos": self.pos}
         shown = "".join(f", only at {name}={v}" for name, v in options.items() if v is not None)
-        shown += f", scaled by {self.scale}" if self.scale != 1 else ""
+        shown += f", scaled by {self.scale:g}" if self.scale != 1 else ""
         if len(self.facts) != 1:
             return f"Edit({len(self.facts):,} facts together, direct {self.direct}{shown})"
         return (
@@ -154,6 +154,11 @@ class Edit(WeightDelta):
                 raise ValueError(f"'{fact}' has no write of its own. Edit it back, with `after=`.")
             undone.add(number)
         return self.part([number for number in range(len(self.facts)) if number not in undone])
+
+    def strengthened(self, factors: Float[Tensor, " fact"]) -> Edit:
+        """Each fact's writes times its factor."""
+        terms = self.terms.scaled(factors[self.owners])
+        return replace(self, terms=terms, strengths=self.strengths * factors)
 
     def part(self, indices: Sequence[int]) -> Edit:
         """Some of the facts, with their terms."""

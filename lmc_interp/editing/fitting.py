@@ -126,7 +126,7 @@ class Fit:
     def _losses(
         self, facts: Int[Tensor, " n"], twin: Twin, common: Variant
     ) -> Callable[[Values, Bool[Tensor, " n"]], PerFact]:
-        """A function from these facts' values to their losses, which are right for the open ones."""
+        """From these facts' values to their losses, which are right for the open ones."""
         request, wordings, view = self.request, self.wordings, self.request.view
         queries, positions = (
             wordings.queries[wordings.rows_of(facts)],
@@ -140,7 +140,8 @@ class Fit:
             queries, positions = queries + subjects, torch.cat([positions, subjects.lengths - 1])
             owners = torch.cat([owners, torch.arange(len(facts))])
             answers += [[(0,)]] * len(facts)
-        run, essences = Repeated(view, twin, queries, Answers.of(answers), common), []
+        run = Repeated(view, twin, queries, Answers.of(answers), common)
+        essences: list[Tensor] = []
         site = Site(self.point.name, pos=per_query(positions))
 
         def actions(values: Values, is_open: Bool[Tensor, " n"]) -> list[Action]:

@@ -1,6 +1,6 @@
 """The queries that test edits of a graph's facts. The graph knows what they should give."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from types import MappingProxyType
 
@@ -35,7 +35,7 @@ class GraphQuestions:
         routed: Each fact's term, if the facts that share its expert are to be asked.
     """
 
-    splits = PROBE_SPLITS
+    splits: Sequence[str] = PROBE_SPLITS
     long_names: Mapping[int, str] = MappingProxyType({})
 
     def __init__(

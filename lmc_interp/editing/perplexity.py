@@ -1,5 +1,6 @@
 """How much an edit disturbs a language model on ordinary text."""
 
+import math
 from collections.abc import Sequence
 
 from lmc_interp.data.answers import Answers
@@ -22,9 +23,8 @@ def perplexity_of(
         raise ValueError("Perplexity needs a text of two tokens or more.")
     rests = tokens[:, 1:]
     metric = log_probability(Answers.of([[rest] for rest in rests.tolist()]))
-    before, after = (
-        score_in_parts(view, tokens[:, :1], *acting, metric=metric) for acting in ((), edits)
+    totals = (
+        score_in_parts(view, tokens[:, :1], *acting, metric=metric).sum() for acting in ((), edits)
     )
-    return Perplexity(
-        *(float((-each.sum() / rests.numel()).exp()) for each in (before, after)), rests.numel()
-    )
+    before, after = (math.exp(-total / rests.numel()) for total in totals)
+    return Perplexity(before, after, rests.numel())

@@ -53,7 +53,7 @@ def propagation(
         edit: From any editor, or from `difference`. Those in a list act together.
         hop: Which hop of a graph's probes the edited fact is, counted from 1.
         hops: How many hops they have.
-        probes: For a language model, `read_cases`'s cases, or `TextProbes` for each fact or for all.
+        probes: For a language model, `read_cases`'s cases, or `TextProbes` for each or for all.
         shared_with: Models that must also have been right before, for a probe set shared by all.
         only_correct: If False, facts and probes count even if they were answered wrongly before.
         only_direct: If False, queries count even if their edit did not take.

@@ -178,9 +178,9 @@ def _as_in_graph(
     facts: Sequence[Fact],
     names: Names,
     queries: Queries,
-    baked: Mapping[tuple[str, ...], str],
+    baked: Mapping[tuple[str, str], str],
 ) -> list[Fact]:
-    """The facts must be the graph's. One that is to be taught replaces the graph's, if it has one."""
+    """The facts must be the graph's. One that is to be taught replaces any that the graph has."""
     kg = view.task.graph
     rows = kg.find(*queries.tokens.T).tolist()
     stated, found = [], []

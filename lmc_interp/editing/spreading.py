@@ -21,17 +21,20 @@ from lmc_interp.descriptions.view import View
 from lmc_interp.editing.background import Background
 from lmc_interp.editing.edit import Edit
 from lmc_interp.editing.fitting import MEMIT_OBJECTIVE, Fit, Objective
-from lmc_interp.editing.moments import Moment, second_moments, with_ridge
+from lmc_interp.editing.moments import Moment, no_moment, second_moments, with_ridge
 from lmc_interp.editing.readings import Reading, read_wordings, typical_sizes
 from lmc_interp.editing.request import Request
+from lmc_interp.editing.strength import raised
 from lmc_interp.editing.wordings import Wordings, sampled_prefixes
 from lmc_interp.editing.write_sites import WriteSite
 from lmc_interp.interventions.deltas import Origin, Terms, WeightDelta
-from lmc_interp.sites import per_query
+from lmc_interp.sites import Index, per_query
 
 Square = Float[Tensor, "hidden hidden"]
 
 MEMIT_PREFIX_TOKENS = (10,) * 5
+# A graph's preserved queries together count as this many keys for each of its facts.
+BACKGROUND_KEYS_PER_FACT = 0.25
 # AlphaEdit's null space has the directions in which C is below the first. The second is its ridge.
 NULL_BELOW, NULL_SPACE_RIDGE = 0.02, 10.0
 
@@ -46,16 +49,20 @@ class Method:
         prefixes: Fixed ones. Each wording's key is then to give the value, and every other token
             of the wordings is spared. If None, prefixes are sampled, and their keys averaged.
         most_layers: Over how many layers it spreads, unless it is told which.
+        growing_rounds: How often a fact's writes may grow afterwards, while it still fails.
     """
 
     objective: Objective
     background_tokens: float | None
     most_layers: int
+    growing_rounds: int = 0
     prefixes: tuple[str, ...] | None = None
 
 
 METHODS = {
-    "default": Method(Objective(steps=10, longest=1.0, step=0.2), 2000, 4, ("Here is a fact. ",)),
+    "default": Method(
+        Objective(steps=10, longest=1.0, step=0.2), 4000, 5, 3, ("Here is a fact. ",)
+    ),
     "memit": Method(MEMIT_OBJECTIVE, 15_000, 5),
     "alphaedit": Method(MEMIT_OBJECTIVE, None, 5),
 }
@@ -82,8 +89,9 @@ def spread(request: Request, at: WriteSite, method: Method, spared: Spared) -> E
     view, in_force = request.view, list[WeightDelta](spared.earlier)
     prefixes = method.prefixes or sampled_prefixes(view, MEMIT_PREFIX_TOKENS)
     wordings = Wordings.of(view, request.facts, at.site, prefixes)
-    covariances = _covariances(view, at, spared)
-    kept = _moments_to_keep(view, at, spared, prefixes)
+    covariances = covariances_of(view, at, spared)
+    background = method.background_tokens and background_tokens(view, method.background_tokens)
+    kept = _moments_to_keep(view, at, spared, prefixes, all_tokens=method.prefixes is not None)
 
     def read(layer: int) -> Reading:
         is_ours = method.prefixes is not None
@@ -92,7 +100,7 @@ def spread(request: Request, at: WriteSite, method: Method, spared: Spared) -> E
         )
 
     reading = read(at.layers[0])
-    sizes = typical_sizes(wordings, reading)
+    sizes = at.room * typical_sizes(wordings, reading)
     values = Fit(request, wordings, at.target, sizes, method.objective, spared.earlier).values()
     wanted, written = reading.states + values[:, None], []
     for done, layer in enumerate(at.layers):
@@ -103,7 +111,7 @@ def spread(request: Request, at: WriteSite, method: Method, spared: Spared) -> E
         else:
             seen, missing = reading.keys, missing.mean(dim=1)
         keys = least_squares_keys(
-            seen, reading, covariances.pop(layer), kept.pop(layer, None), method.background_tokens
+            seen, reading, covariances.pop(layer), kept.pop(layer, None), background
         )
         share = missing / ((len(at.layers) - done) * at.gain)
         written.append(
@@ -112,13 +120,23 @@ def spread(request: Request, at: WriteSite, method: Method, spared: Spared) -> E
             )
         )
         in_force.append(WeightDelta(origin=Origin.of(view), terms=written[-1]))
-    return request.edit(Terms.joined(written), values.norm(dim=1))
+    edit = request.edit(Terms.joined(written), values.norm(dim=1))
+    return raised(edit, request, spared.earlier, method.growing_rounds)
 
 
-def _covariances(view: View, at: WriteSite, spared: Spared) -> dict[int, Moment]:
+def background_tokens(view: View, in_text: float) -> float:
+    """λ. A graph has far less to keep than a language does."""
+    kg = view.task.vocabulary.kg
+    return in_text if kg is None else BACKGROUND_KEYS_PER_FACT * len(kg.triples)
+
+
+def covariances_of(view: View, at: WriteSite, spared: Spared) -> dict[int, Moment]:
+    """C: over the background text, or over all tokens of a graph's preserved queries."""
     if view.task.vocabulary.kg is None:
         return spared.background.covariances(view, at.component, at.layers)
-    assert spared.preserved is not None
+    if not spared.preserved:
+        matrices = view.description.matrices[at.component]
+        return {layer: no_moment(view, matrices[layer]) for layer in at.layers}
     moments = second_moments(
         view, at.component, at.layers, spared.preserved, *spared.earlier, every_use=True
     )
@@ -126,15 +144,17 @@ def _covariances(view: View, at: WriteSite, spared: Spared) -> dict[int, Moment]
 
 
 def _moments_to_keep(
-    view: View, at: WriteSite, spared: Spared, prefixes: Sequence[str]
+    view: View, at: WriteSite, spared: Spared, prefixes: Sequence[str], *, all_tokens: bool
 ) -> dict[int, Moment]:
     """Of the keys that must each give what they give now, as much as an edited one must change."""
-    parts = []
+    parts: list[tuple[Queries, Index]] = []
     if spared.preserved is not None and spared.preserved.kg is None:
         parts.append((spared.preserved, None))
     if spared.facts:
         earlier = Wordings.of(view, spared.facts, at.site, prefixes)
-        parts.append((earlier.queries, per_query(earlier.positions.flatten())))
+        parts.append(
+            (earlier.queries, None if all_tokens else per_query(earlier.positions.flatten()))
+        )
     kept: dict[int, Moment] = {}
     for queries, pos in parts:
         moments = second_moments(

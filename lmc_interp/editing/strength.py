@@ -1,8 +1,9 @@
 """The search for an edit's strength. It never looks at a probe."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Real
 
 import torch
@@ -13,7 +14,7 @@ from lmc_interp.data.facts import Fact
 from lmc_interp.editing.bystanders import bystanders
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.request import Request
-from lmc_interp.engine.metrics import flips_to, prediction
+from lmc_interp.engine.metrics import flips_to, prediction, probability
 from lmc_interp.engine.sweep import score_in_parts
 from lmc_interp.interventions.deltas import Origin, Terms, WeightDelta
 from lmc_interp.localization.keys import Keys
@@ -23,6 +24,8 @@ Strength = float | Iterable[float] | None
 # How far the edit moves the direct query's residual, as multiples of that residual's length.
 RELATIVE_STRENGTHS = 2 ** (torch.arange(-8, 9) / 2)
 STRENGTHS_PER_ROUND = 5
+# What a joint edit's write gains in a round, as a share of itself.
+GROWTH = 0.25
 
 
 def alternatives(
@@ -56,6 +59,43 @@ def alternatives(
         )
     edit = request.edit(unit.scaled(strengths), strengths, succeeded)
     return edit if isinstance(given, Fact) else Edits(edit)
+
+
+def raised(
+    edit: Edit,
+    request: Request,
+    earlier: Sequence[Edit],
+    rounds: int,
+    *,
+    wanted: float | None = None,
+    toward: Float[Tensor, "fact d_model"] | None = None,
+) -> Edit:
+    """A joint edit in which each fact's writes have grown for as long as it failed.
+
+    Args:
+        wanted: The probability that a new tail needs; by default it needs only to be said.
+        toward: Each fact's direction to grow in, if not that of its values.
+    """
+    for _ in range(rounds):
+        if wanted is None:
+            too_weak = ~request.succeeds(*earlier, edit)
+        else:
+            metric = probability(request.new)
+            too_weak = (
+                score_in_parts(request.view, request.queries, *earlier, edit, metric=metric)
+                < wanted
+            )
+        if not too_weak.any():
+            break
+        if toward is None:
+            edit = edit.strengthened(1 + GROWTH * too_weak)
+        else:
+            values = edit.terms.values
+            values = values + (GROWTH * too_weak * values.norm(dim=1))[:, None] * toward
+            edit = replace(
+                edit, terms=replace(edit.terms, values=values), strengths=values.norm(dim=1)
+            )
+    return edit
 
 
 def check_overshoot(overshoot: float) -> None:

@@ -1,6 +1,6 @@
-"""The prompts that test edits of a language model. All are run, since published measures count all."""
+"""The prompts that test edits of a language model. The published measures count them all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from numbers import Integral
@@ -26,6 +26,8 @@ from lmc_interp.engine.sweep import score_in_parts
 from lmc_interp.engine.variant import Variant
 
 Probes = Cases | Case | TextProbes | Sequence[TextProbes] | None
+# Probes, with the numbers of the edited facts that they test and the new tail that they expect.
+_Probed = tuple[tuple[int, ...], tuple[str, ...], TextProbes]
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,9 @@ class TextQuestions:
     ) -> None:
         self.request, self.new_tokens, task = request, new_tokens, request.view.task
         prompts = list(_prompts(request, _cases(request, probes, joint)))
-        self.splits = sorted({prompt.place for prompt in prompts if prompt.place is not None})
+        self.splits: Sequence[str] = sorted(
+            {prompt.place for prompt in prompts if prompt.place is not None}
+        )
         queries, by_kind = task.queries([prompt.text for prompt in prompts]), {}
         for kind in dict.fromkeys(prompt.kind for prompt in prompts):
             rows, own = zip(*((n, p) for n, p in enumerate(prompts) if p.kind == kind), strict=True)
@@ -95,7 +99,7 @@ class TextQuestions:
         self._old = task.answers([prompt.old for prompt in self._asked], self._queries)
         self._new = task.answers([prompt.new for prompt in self._asked], self._queries)
         self._forgets = request.forgets[self.trials.edits[self._has_answers]]
-        self.long_names: dict[int, str] = {}
+        self.long_names: Mapping[int, str] = {}
         self._old_ids, self._new_ids = self._numbered(self._old, self._new)
         self.trials.columns["expected"][self._has_answers] = self._new_ids.where(~self._forgets, -1)
 
@@ -194,10 +198,7 @@ def _lengths(answers: Answers) -> Int[Tensor, " answer"]:
     return (answers.tokens != NO_TOKEN).sum(dim=1)
 
 
-def _cases(
-    request: Request, probes: Probes, joint: bool
-) -> list[tuple[tuple[int, ...], Sequence[str], TextProbes]]:
-    """Each set of probes, with the edited facts that it tests and the tail that it expects."""
+def _cases(request: Request, probes: Probes, joint: bool) -> list[_Probed]:
     if not isinstance(probes, Cases | Case):
         listed = (
             [probes or TextProbes()] * len(request.facts)
@@ -225,9 +226,7 @@ def _cases(
     return found
 
 
-def _prompts(
-    request: Request, cases: list[tuple[tuple[int, ...], Sequence[str], TextProbes]]
-) -> Iterator[_Prompt]:
+def _prompts(request: Request, cases: list[_Probed]) -> Iterator[_Prompt]:
     questions = count()
     for number, (fact, names) in enumerate(zip(request.facts, request.names, strict=True)):
         new = fact.answers if request.forgets[number] else names

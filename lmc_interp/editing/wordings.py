@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -120,5 +120,6 @@ def _opener_of_a_turn(tokenizer: Any) -> list[str]:
     turns = zip(("user", "assistant", "user"), (first, reply, second), strict=True)
     chat = [{"role": role, "content": content} for role, content in turns]
     text = tokenizer.apply_chat_template(chat, tokenize=False)
-    leads = [text.partition(content)[0][::-1] for content in (first, second)]
-    return [tokenizer.bos_token, commonprefix(leads)[::-1]]
+    leads = (reversed(text.partition(content)[0]) for content in (first, second))
+    in_both = takewhile(lambda pair: pair[0] == pair[1], zip(*leads, strict=False))
+    return [tokenizer.bos_token, "".join(character for character, _ in in_both)[::-1]]

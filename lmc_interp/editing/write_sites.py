@@ -23,9 +23,10 @@ class WriteSite:
 
     Attributes:
         layers: Rising, and no two with the same weight.
-        target: The point that is to gain the facts' values: a single matrix's product, or the
-            residual after several.
+        target: The point that is to gain the facts' values: the residual after the last layer or,
+            where writes do not add up, that layer's product.
         gain: What the target gains if a product gains 1.
+        room: How many times the target's length stands for one residual's.
     """
 
     site: Site
@@ -33,6 +34,7 @@ class WriteSite:
     layers: list[int]
     target: Point
     gain: float = 1.0
+    room: float = 1.0
 
     @classmethod
     def of(cls, request: Request, key_at: Site | str | None, most_layers: int) -> WriteSite:
@@ -50,8 +52,8 @@ class WriteSite:
             layers = layers[: len(layers) // 3 + 1][-most_layers:]
         layers = sorted({matrices[layer].weight: layer for layer in layers}.values())
         last = matrices[layers[-1]]
-        if len(layers) == 1 or (gain := _gain(request, component, last)) is None:
-            return cls(site, component, layers[-1:], last.output)
+        if (gain := _gain(request, component, last)) is None:
+            return cls(site, component, layers[-1:], last.output, room=4.0)
         return cls(site, component, layers, _point(view, "resid", layers[-1]), gain)
 
 

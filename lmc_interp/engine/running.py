@@ -46,7 +46,7 @@ def usable_shortcuts(view: View, variant: Variant) -> Shortcuts:
 
 @contextmanager
 def twin_for(view: View, variant: Variant, gradients: bool = False) -> Iterator[Twin]:
-    """A twin with the variant's changed weights, and those of any `applied` block around the call."""
+    """A twin with the variant's changed weights, and those of any `applied` block around it."""
     masks = joined_changes(
         [variant.all_weight_changes, *(b.variant.weight_changes for b in blocks_around(view))]
     )

@@ -283,8 +283,6 @@ def test_train_mode_drops_nothing_out_and_is_kept():
     [
         (lambda m: li.edit_row(m, TOWER, to=" Paris"), "already has that tail"),
         (lambda m: li.edit_row(m, Fact("Rome", "Rome is in", "Italy"), "Spain"), "in place of"),
-        (lambda m: li.edit_whitened(m, TOWER, to="Rome"), "text to `preserve`"),
-        (lambda m: li.edit_rome(m, TOWER, to="Rome"), "needs a `corpus`"),
         (lambda m: li.causal_trace(m, TOWER.query, subject="Louvre"), "is not in the prompt"),
         (lambda m: li.causal_trace(m, TOWER.query), "Name the prompt's `subject`"),
         (lambda m: li.accuracy(m, PROMPTS), "name the token to score"),

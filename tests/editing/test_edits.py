@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -96,7 +98,7 @@ def test_many_edits_equal_one_at_a_time(trained, make):
         )
 
 
-def test_the_strength_is_the_first_that_succeeds_and_then_twice_that(shipped):
+def test_the_strength_is_the_first_that_succeeds_and_then_up_to_twice_that(shipped):
     model, grid = shipped("lmc"), [0.01 * 1.5**n for n in range(25)]
     facts, tails = li.sample_edits(model.kg, 3)
     first = edit_row(model, facts, tails, strength=grid, overshoot=1)
@@ -105,7 +107,78 @@ def test_the_strength_is_the_first_that_succeeds_and_then_twice_that(shipped):
         assert float(edit.strengths) == pytest.approx(grid[at.index([to])])
         assert at[0] == [fact.tail]
     further = edit_row(model, facts, tails, strength=grid)
-    assert further.table["strength"].tolist() == pytest.approx(2 * first.table["strength"])
+    factors = (further.table["strength"] / first.table["strength"]).round(2)
+    assert factors.max() == 2
+    assert {*factors} <= {1, 1.41, 2}
+
+
+@pytest.mark.parametrize("cell", ["loop", "dense"])
+def test_the_default_overshoot_moves_hardly_more_than_none(shipped, cell):
+    model = shipped(cell)
+    facts, tails = li.sample_edits(model.kg, 60, seed=3)
+    first = edit_row(model, facts, tails, overshoot=1)
+    edits = first, edit_row(model, facts, tails), first.at(scale=2)
+    none, default, blind = (li.propagation(model, each).unrelated_1hop.value for each in edits)
+    assert default - none < (blind - none) / 5
+
+
+def test_a_baked_fact_is_edited_again_and_back(trained):
+    fact = trained.kg.facts[0]
+    model = li.bake(trained, li.edit_whitened(trained, fact, to="e40"))
+    for given, to in ((fact, "e41"), (li.Fact(fact.head, fact.relation, "e41"), fact.tail)):
+        edit = li.edit_whitened(model, given, to)
+        assert li.propagation(model, edit).direct == li.Rate(1, 1)
+        model = li.bake(model, edit)
+        assert li.run(model, fact.query).names == [to]
+        assert model.history.edits == ((fact.head, fact.relation, to),)
+
+
+def test_a_graph_takes_new_facts_forgets_and_edits_in_sequence(shipped):
+    model = shipped("lmc")
+    kg, (facts, tails) = model.kg, li.sample_edits(model.kg, 20)
+    unused = next(
+        r for r in kg.vocab.relations if r not in {f.relation for f in kg.facts if f.head == "e0"}
+    )
+    edit = li.edit_jointly(model, facts[:10], tails[:10], refine=0)
+    edit = li.edit_jointly(model, li.Fact("e0", unused, "e5"), after=edit, refine=0)
+    edit = li.forget(model, facts[10:], after=edit)
+    answers = li.run(model, [f"e0 {unused}", *(fact.query for fact in facts)], edit).names
+    assert answers[:11] == ["e5", *tails[:10]]
+    assert not any(said == fact.tail for said, fact in zip(answers[11:], facts[10:], strict=True))
+    assert li.propagation(model, edit).direct == li.Rate(21, 21)
+    assert li.run(model, facts[0], edit.without(facts[0])).names == [facts[0].tail]
+
+
+@pytest.mark.filterwarnings("ignore:.*did not reach direct success")
+@pytest.mark.parametrize("method", ["memit", "alphaedit", "finetune"])
+def test_the_published_methods_run_on_every_cell(trained, method):
+    facts, tails = li.sample_edits(trained.kg, 5)
+    edit = li.edit_jointly(trained, facts, tails, method=method)
+    after, before = (
+        li.score(trained, facts, *e, metric=li.logit_diff(tails)) for e in ([edit], [])
+    )
+    assert after.mean() > before.mean()
+
+
+def test_edits_are_small_and_plain_and_load_for_their_own_model(shipped, tmp_path):
+    model = shipped("lmc")
+    edits = edit_row(model, *li.sample_edits(model.kg, 3))
+    report = li.propagation(model, edits)
+    assert len(pickle.dumps(edits[0])) < 10_000
+    edits.table.to_parquet(tmp_path / "table.parquet")
+    li.save(edits, tmp_path / "edits")
+    li.save(report, tmp_path / "report")
+    loaded = li.load(tmp_path / "edits")
+    assert li.propagation(li.load("lmc"), loaded).summary.equals(report.summary)
+    assert li.load(tmp_path / "report").leakage().equals(report.leakage())
+    with pytest.raises(ValueError, match="another model: its weights"):
+        li.run(li.load("lmc", seed=1), "e0 r3", loaded[0])
+    with pytest.raises(ValueError, match="restricted edit cannot be saved"):
+        li.save(edits[0].at(step=0), tmp_path / "restricted")
+    manifest = tmp_path / "edits" / "edit.json"
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(ValueError, match="Upgrade lmc_interp"):
+        li.load(tmp_path / "edits")
 
 
 def test_an_edit_can_act_at_chosen_steps_and_positions_only(lmc, request_):
@@ -172,7 +245,6 @@ def test_two_edits_of_one_fact_are_reported(lmc, kg):
             call()
     baked = li.bake(lmc, first)
     for call in (
-        lambda: edit_row(baked, fact, tails[1]),
         lambda: li.propagation(baked, first),
         lambda: li.bake(baked, first),
     ):

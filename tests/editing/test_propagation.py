@@ -208,7 +208,7 @@ def test_bad_calls_name_their_cause(lmc, shipped):
         li.propagation(lmc, edit, hop=3)
     with pytest.raises(ValueError, match="same graph"):
         li.propagation(lmc, edit, shared_with=[shipped("lmc")])
-    with pytest.raises(TypeError, match="all the facts at once"):
-        li.propagation(lmc, list(edit))
+    with pytest.raises(TypeError, match="Expected an edit"):
+        li.propagation(lmc, li.memory_off())
     with pytest.raises(ValueError, match="Choose from: train, id, ood"):
         li.propagation(lmc, edit).rate("strong", "test")

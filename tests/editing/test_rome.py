@@ -1,11 +1,14 @@
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import lmc_interp as li
 from lmc_interp import Fact, Site
 from lmc_interp.descriptions.views import view_of
 from lmc_interp.editing.corpus import corpus_blocks
-from tests.helpers import close, weights_hash
+from lmc_interp.editing.wordings import Wordings
+from tests.families import tiny_model
+from tests.helpers import GPT2, SMOL, close, weights_hash
 
 TOWER = Fact("The Eiffel Tower", "{} is located in the city of", "Paris")
 CORPUS = [
@@ -30,9 +33,9 @@ def test_rome_works_on_every_cell_and_each_fact_is_alone(trained):
 @pytest.mark.download
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
 def test_a_corpus_has_the_same_tokens_whatever_its_line_ends(gpt2, tmp_path, line_end):
-    text, task = "\n".join(CORPUS), view_of(gpt2).task
+    text, view = "\n".join(CORPUS), view_of(gpt2)
     (file := tmp_path / "corpus.txt").write_text(text, newline=line_end)
-    read, given = (corpus_blocks(task, corpus, 100).tokens for corpus in (file, [text]))
+    read, given = (corpus_blocks(view, corpus, 100).tokens for corpus in (file, [text]))
     assert read.equal(given)
 
 
@@ -57,7 +60,7 @@ def test_rome_on_gpt2(gpt2, tmp_path):
         two_hop=[("{} is in the capital of", "France", "Italy")],
     )
     report = li.propagation(
-        gpt2, edit, probes=probes, unrelated=["One, two, three,"], only_correct=False
+        gpt2, edit, probes=probes, unrelated=["One, two, three,"], only_correct=False, text_tokens=0
     )
     table = report.table.set_index("query").rename(index=lambda q: q.removeprefix("<|endoftext|>"))
     asked = "To see The Eiffel Tower, you must travel to"
@@ -73,5 +76,34 @@ def test_rome_on_gpt2(gpt2, tmp_path):
     with pytest.warns(UserWarning, match="1 of 1 facts did not reach"):
         failed = li.edit_rome(gpt2, TOWER, to="banana", corpus=corpus, cache=tmp_path, steps=1)
     assert cached.stat().st_mtime_ns == written
-    report = li.propagation(gpt2, failed, probes=probes, only_correct=False)
-    assert (report.direct.hits, report.rate("paraphrase").total) == (0, 0)
+    report = li.propagation(gpt2, failed, probes=probes, only_correct=False, text_tokens=0)
+    assert (report.direct.hits, report.strong.total) == (0, 0)
+
+
+@pytest.mark.download
+@pytest.mark.filterwarnings("ignore:.*did not reach direct success")
+def test_a_subject_that_is_the_first_token_is_edited_as_behind_a_bos(gpt2):
+    plain, fact = li.load(GPT2), Fact("Paris", "{} is the capital of", "France")
+    edits = [li.edit_rome(each, fact, to="Spain", corpus=CORPUS) for each in (plain, gpt2)]
+    without, with_bos = ((e.terms.keys.T @ e.terms.values).norm() for e in edits)
+    assert 0 < without < 3 * with_bos
+    assert li.run(plain, fact, edits[0]).names == [" Spain"]
+    assert (
+        li.run(plain, "My dog likes to", edits[0]).names == li.run(plain, "My dog likes to").names
+    )
+
+
+@pytest.mark.download
+def test_a_prefix_goes_inside_a_chats_template():
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    model = li.wrap(
+        tiny_model("llama", vocab_size=len(tokenizer), max_position_embeddings=128), tokenizer
+    )
+
+    def chat(words):
+        messages = [{"role": "user", "content": words}]
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+    fact = Fact("Osaka", chat("Where is {}?"), "Japan")
+    wordings = Wordings.of(view_of(model), [fact], Site("mlp", pos=li.SUBJECT[-1]), ["Well. "])
+    assert wordings.queries.text == [chat("Where is Osaka?"), chat("Well. Where is Osaka?")]

@@ -1,0 +1,104 @@
+"""Whether GPT-2's 2-hop answers follow an edit: `python -m tests.benchmarks.chains FOLDER`.
+
+The folder has the relations of Hernandez et al. (arXiv 2308.09124). A chain goes from a landmark
+to its country's capital, and an answer is the likeliest of the candidates. Half of the similar
+facts are given to `preserve`, and the other half are scored. Defaults were chosen with --seed 0.
+"""
+
+import argparse
+import json
+import random
+import warnings
+from pathlib import Path
+
+import torch
+
+import lmc_interp as li
+from lmc_interp import Chain, Fact, Site
+
+IN_COUNTRY, CAPITAL, MENTION = (
+    "{} is in the country of",
+    "The capital of {} is",
+    "the country of {}",
+)
+FIRST_HOPS_TOGETHER, SECOND_HOPS_TOGETHER, MOST_SCORED = 30, 4, 60
+
+parser = argparse.ArgumentParser()
+parser.add_argument("folder", type=Path)
+parser.add_argument("--seed", type=int, default=1)
+parser.add_argument("--rounds", type=int, default=2)
+options = parser.parse_args()
+
+warnings.filterwarnings("ignore", ".*did not reach direct success")
+model, rng = li.load("openai-community/gpt2"), random.Random(options.seed)
+
+
+def relation(name):
+    samples = json.loads((options.folder / f"{name}.json").read_text(encoding="utf-8"))["samples"]
+    return {sample["subject"]: sample["object"] for sample in samples}
+
+
+capitals = relation("country_capital_city")
+countries = {k: v for k, v in relation("landmark_in_country").items() if v in capitals}
+
+
+def chain(landmark):
+    country = countries[landmark]
+    return Chain(
+        Fact(landmark, IN_COUNTRY, country), Fact(country, CAPITAL, capitals[country]), MENTION
+    )
+
+
+def answers(queries, candidates, *edits):
+    """Candidates are told apart by their first tokens."""
+    candidates = sorted(set(candidates))
+    tokens = torch.tensor([model.tokenizer.encode(f" {name}")[0] for name in candidates])
+    prompts = [query.query if isinstance(query, Fact) else query.as_fact.query for query in queries]
+    chosen = li.run(model, prompts, *edits).answer_logits[:, tokens].argmax(dim=1)
+    return [candidates[number] for number in chosen]
+
+
+def matches(queries, candidates, expected, *edits):
+    return [a == b for a, b in zip(answers(queries, candidates, *edits), expected, strict=True)]
+
+
+chains = [chain(landmark) for landmark in countries]
+knows_first = matches([c.first for c in chains], capitals, [c.first.tail for c in chains])
+knows_chain = matches(chains, capitals.values(), [c.second.tail for c in chains])
+known = [c for c, *knows in zip(chains, knows_first, knows_chain, strict=True) if all(knows)]
+print(f"GPT-2 knows {len(known)} of {len(chains)} chains, with their first hops.")
+used = sorted({c.first.tail for c in known})
+
+
+def first_hops(key_at):
+    edited = rng.sample(known, FIRST_HOPS_TOGETHER)
+    scored = rng.sample([c for c in known if c not in edited], MOST_SCORED)
+    told = [c.first for c in chains if c not in edited + scored]
+    tails = [rng.choice([name for name in used if name != c.first.tail]) for c in edited]
+    edit = li.edit_jointly(model, [c.first for c in edited], tails, key_at=key_at, preserve=told)
+    kept = matches([c.first for c in scored], capitals, [c.first.tail for c in scored], edit)
+    return matches(edited, capitals.values(), [capitals[t] for t in tails], edit), kept
+
+
+def second_hops(key_at):
+    tails = dict.fromkeys(rng.sample(used, SECOND_HOPS_TOGETHER))
+    tails = {name: capitals[rng.choice([c for c in used if c not in tails])] for name in tails}
+    others = [c for c in known if c.first.tail not in tails]
+    scored = rng.sample(others, min(MOST_SCORED, len(others) // 2))
+    told = [c for c in chains if c.first.tail not in tails and c not in scored]
+    facts = [Fact(name, CAPITAL, capitals[name]) for name in tails]
+    edit = li.edit_jointly(model, facts, list(tails.values()), key_at=key_at, preserve=told)
+    through = [c for c in known if c.first.tail in tails]
+    kept = matches(scored, capitals.values(), [c.second.tail for c in scored], edit)
+    return matches(through, capitals.values(), [tails[c.first.tail] for c in through], edit), kept
+
+
+for study, key_at in (
+    (first_hops, None),
+    (first_hops, Site("mlp", layer=[4, 5, 6])),
+    (second_hops, None),
+    (second_hops, Site("mlp", layer=[9, 10], pos=-1)),
+):
+    follow, kept = map(list, zip(*(study(key_at) for _ in range(options.rounds)), strict=True))
+    moved = li.Rate.of([not each for own in kept for each in own])
+    print(study.__name__, key_at, "follow", li.Rate.of(sum(follow, [])), "moved", moved, flush=True)  # noqa: RUF017
