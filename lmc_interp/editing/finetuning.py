@@ -22,7 +22,7 @@ LARGEST_CHANGE = 5e-4
 SMALL_ENOUGH_LOSS = 0.01
 
 
-def finetuned(request: Request, at: WriteSite, earlier: list[Edit]) -> Edit:
+def finetuned(request: Request, at: WriteSite, earlier: list[Edit], scale: float) -> Edit:
     """Adam on the value matrices, with the gradient of all facts at each step."""
     view, answers = request.view, request.new.main
     unwritten = request.edit(Terms.joined([]), torch.full((len(answers),), torch.nan))
@@ -50,4 +50,4 @@ def finetuned(request: Request, at: WriteSite, earlier: list[Edit]) -> Edit:
             optimizer.step()
             for change in changes.values():
                 change.data.clamp_(-LARGEST_CHANGE, LARGEST_CHANGE)
-    return replace(unwritten, dense={name: c.detach().cpu() for name, c in changes.items()})
+    return replace(unwritten, dense={name: scale * c.detach().cpu() for name, c in changes.items()})

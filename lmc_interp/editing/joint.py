@@ -19,9 +19,8 @@ from lmc_interp.editing.finetuning import finetuned
 from lmc_interp.editing.request import Names, Request, Tails, tails_for
 from lmc_interp.editing.spreading import METHODS, Spared, spread
 from lmc_interp.editing.strength import check_overshoot, warn_of_failures
-from lmc_interp.editing.write_sites import WriteSite
+from lmc_interp.editing.write_sites import WriteSite, the_first
 from lmc_interp.errors import require_count, unknown
-from lmc_interp.localization.keys import key_site, matrices_of
 from lmc_interp.sites import Site
 
 MethodName = Literal["default", "memit", "alphaedit", "finetune"]
@@ -51,7 +50,7 @@ def edit_jointly(
             they stand, which may be new to it.
         method: Ours, or a published one.
         key_at: The matrices to write to, and the token whose key is used. In text, by default
-            some layers up to a third of the way up, at the subject's last token. On a graph it is
+            some early layers, at the subject's last token. On a graph it is
             as in `edit_row`; of several MLPs, all facts use the median of their own.
         preserve: Queries whose answers should stay. On a graph, by default the atomic facts and a
             sample of the training compositions.
@@ -63,7 +62,7 @@ def edit_jointly(
         corpus_tokens: How much of the corpus to read.
         cache: The folder that keeps that text and its statistics; by default one in Hugging
             Face's cache.
-        overshoot: Multiplies all the writes. By default 1.3 for our method on a graph, and else 1.
+        overshoot: Multiplies all the writes. By default 1.2 for our method on a graph, and else 1.
         refine: For our method on a graph, the most rounds of gradient steps that win back other
             answers.
     """
@@ -113,20 +112,23 @@ def _edit(
         raise unknown("method", method, known)
     check_overshoot(1 if overshoot is None else overshoot)
     require_count("refine", refine, least=0)
+    if method == "finetune" and preserve is not None:
+        raise ValueError(
+            "Fine-tuning spares facts only by its small steps, so takes no `preserve`."
+        )
     view = view_of(model)
     facts, earlier = _built_on(after, facts, names)
     request = Request.of(view, facts, names).distinct()
     spared = _spared(request, preserve, earlier, background)
-    if method == "default" and request.queries.kg is not None and not request.forgets.any():
-        at = WriteSite.of(request, key_at, 1)
+    at = WriteSite.of(request, key_at, METHODS[method].layers if method in METHODS else the_first)
+    if method == "finetune":
+        edit = finetuned(request, at, earlier, overshoot or 1.0)
+    elif method == "default" and request.queries.kg is not None and not request.forgets.any():
         edit = edit_by_exemplars(request, at, spared, overshoot, refine)
     else:
-        if method == "finetune":
-            edit = finetuned(request, _finetuned_site(request, key_at, preserve), earlier)
-        else:
-            at = WriteSite.of(request, key_at, METHODS[method].most_layers)
-            edit = spread(request, at, METHODS[method], spared)
-        edit = edit.at(scale=overshoot or 1.0)  # type: ignore[assignment]
+        edit = spread(request, at, METHODS[method], spared).strengthened(
+            torch.full((len(request.facts),), overshoot or 1.0)
+        )
     succeeded = request.succeeds(*earlier, edit)
     warn_of_failures(succeeded, "`edit.table` says which.", stacklevel=5)
     edit = replace(edit, succeeded=succeeded)
@@ -163,15 +165,3 @@ def _spared(
             ~torch.isin(preserved.facts_used, request.rows[request.rows >= 0]).any(dim=1)
         ]
     return Spared(background, preserved, earlier, facts)
-
-
-def _finetuned_site(request: Request, key_at: Site | str | None, preserve: Any) -> WriteSite:
-    """By default the first layer, as published for GPT-2."""
-    if preserve is not None:
-        raise ValueError(
-            "Fine-tuning spares nothing but by its small steps, so takes no `preserve`."
-        )
-    site, component = key_site(request.view, key_at)
-    if site.layer is None and site.step is None:
-        site = site.at(layer=min(matrices_of(request.view, component)))
-    return WriteSite.of(request, site, 1)

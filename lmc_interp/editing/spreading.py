@@ -26,7 +26,12 @@ from lmc_interp.editing.readings import Reading, read_wordings, typical_sizes
 from lmc_interp.editing.request import Request
 from lmc_interp.editing.strength import raised
 from lmc_interp.editing.wordings import Wordings, sampled_prefixes
-from lmc_interp.editing.write_sites import WriteSite
+from lmc_interp.editing.write_sites import (
+    ChooseLayers,
+    WriteSite,
+    five_up_to_a_third,
+    four_in_the_first_quarter,
+)
 from lmc_interp.interventions.deltas import Origin, Terms, WeightDelta
 from lmc_interp.sites import Index, per_query
 
@@ -48,23 +53,27 @@ class Method:
             change is kept within the background's null space instead.
         prefixes: Fixed ones. Each wording's key is then to give the value, and every other token
             of the wordings is spared. If None, prefixes are sampled, and their keys averaged.
-        most_layers: Over how many layers it spreads, unless it is told which.
+        layers: Chooses among a language model's layers, unless it is told which.
         growing_rounds: How often a fact's writes may grow afterwards, while it still fails.
     """
 
     objective: Objective
     background_tokens: float | None
-    most_layers: int
+    layers: ChooseLayers
     growing_rounds: int = 0
     prefixes: tuple[str, ...] | None = None
 
 
 METHODS = {
     "default": Method(
-        Objective(steps=10, longest=1.0, step=0.2), 4000, 5, 3, ("Here is a fact. ",)
+        Objective(steps=10, longest=1.0, step=0.2),
+        background_tokens=2000,
+        layers=four_in_the_first_quarter,
+        growing_rounds=2,
+        prefixes=("Here is a fact. ",),
     ),
-    "memit": Method(MEMIT_OBJECTIVE, 15_000, 5),
-    "alphaedit": Method(MEMIT_OBJECTIVE, None, 5),
+    "memit": Method(MEMIT_OBJECTIVE, background_tokens=15_000, layers=five_up_to_a_third),
+    "alphaedit": Method(MEMIT_OBJECTIVE, background_tokens=None, layers=five_up_to_a_third),
 }
 
 

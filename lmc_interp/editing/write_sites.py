@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,23 @@ from lmc_interp.engine.place import Place
 from lmc_interp.engine.resolve import layers_of
 from lmc_interp.localization.keys import key_site, matrices_of
 from lmc_interp.sites import COMPONENTS, Site
+
+ChooseLayers = Callable[[list[int]], list[int]]
+
+
+def four_in_the_first_quarter(layers: list[int]) -> list[int]:
+    """Evenly from the first, whose keys tell subjects apart best."""
+    return [layers[round(step * (len(layers) // 4) / 3)] for step in range(4)]
+
+
+def five_up_to_a_third(layers: list[int]) -> list[int]:
+    """About where MEMIT's authors put theirs in GPT-2 XL and GPT-J."""
+    return layers[: len(layers) // 3 + 1][-5:]
+
+
+def the_first(layers: list[int]) -> list[int]:
+    """As published for fine-tuning GPT-2."""
+    return layers[:1]
 
 
 @dataclass(frozen=True)
@@ -37,10 +55,10 @@ class WriteSite:
     room: float = 1.0
 
     @classmethod
-    def of(cls, request: Request, key_at: Site | str | None, most_layers: int) -> WriteSite:
-        """Unless layers are named: in text, some that end a third of the way up.
+    def of(cls, request: Request, key_at: Site | str | None, choose: ChooseLayers) -> WriteSite:
+        """Unless layers are named, they are chosen for a language model.
 
-        On a graph it is one layer, the median of those at which `locate` finds the facts.
+        On a graph it is then one layer, the median of those at which `locate` finds the facts.
         """
         view = request.view
         site, component = key_site(view, key_at)
@@ -49,7 +67,7 @@ class WriteSite:
         if request.queries.kg is not None and not isinstance(site.layer, tuple):
             layers = [int(request.keys(site).layers.median())]
         elif site.layer is None and site.step is None:
-            layers = layers[: len(layers) // 3 + 1][-most_layers:]
+            layers = choose(layers)
         layers = sorted({matrices[layer].weight: layer for layer in layers}.values())
         last = matrices[layers[-1]]
         if (gain := _gain(request, component, last)) is None:

@@ -6,6 +6,7 @@ CounterFact's first 1,000 cases, so by default the cases start after those.
 """
 
 import argparse
+import resource
 import time
 import warnings
 
@@ -34,9 +35,10 @@ warnings.filterwarnings("ignore", ".*did not reach direct success")
 model = li.load(options.model)
 cases = li.read_cases(options.file)[options.start : options.start + options.count]
 facts, tails = cases.facts, cases.tails
-li.generate(model, "The", max_new_tokens=2), li.causal_trace(model, "The end", subject="The")
+li.generate(model, "The", max_new_tokens=2)
 torch.set_float32_matmul_precision(options.products)  # After the checks, which need float32.
-li.edit_jointly(model, facts[0], tails[0])  # Fills the cache.
+method = "memit" if options.method == "plain" else options.method
+li.edit_jointly(model, facts[0], tails[0], method=method)  # Fills the cache.
 
 
 def plain_memit():
@@ -69,3 +71,4 @@ seconds = time.process_time() - start
 print(vars(options))
 print(f"{seconds:.0f} processor seconds, {seconds / len(facts):.2f} for each fact", flush=True)
 print(li.propagation(model, edit, probes=cases, new_tokens=options.new_tokens))
+print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GB")

@@ -9,6 +9,7 @@ import argparse
 import json
 import random
 import warnings
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -26,7 +27,7 @@ FIRST_HOPS_TOGETHER, SECOND_HOPS_TOGETHER, MOST_SCORED = 30, 4, 60
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
 parser.add_argument("--seed", type=int, default=1)
-parser.add_argument("--rounds", type=int, default=2)
+parser.add_argument("--rounds", type=int, default=3)
 options = parser.parse_args()
 
 warnings.filterwarnings("ignore", ".*did not reach direct success")
@@ -81,24 +82,27 @@ def first_hops(key_at):
 
 
 def second_hops(key_at):
-    tails = dict.fromkeys(rng.sample(used, SECOND_HOPS_TOGETHER))
-    tails = {name: capitals[rng.choice([c for c in used if c not in tails])] for name in tails}
-    others = [c for c in known if c.first.tail not in tails]
-    scored = rng.sample(others, min(MOST_SCORED, len(others) // 2))
-    told = [c for c in chains if c.first.tail not in tails and c not in scored]
+    edited = rng.sample(used, SECOND_HOPS_TOGETHER)
+    tails = {name: capitals[rng.choice([c for c in used if c not in edited])] for name in edited}
+    others = [Fact(name, CAPITAL, capitals[name]) for name in capitals if name not in tails]
+    rng.shuffle(others)
+    told, scored = others[::2], others[1::2]
+    scored += [c for c in known if c.second in scored]
     facts = [Fact(name, CAPITAL, capitals[name]) for name in tails]
     edit = li.edit_jointly(model, facts, list(tails.values()), key_at=key_at, preserve=told)
     through = [c for c in known if c.first.tail in tails]
-    kept = matches(scored, capitals.values(), [c.second.tail for c in scored], edit)
+    kept = matches(scored, capitals.values(), answers(scored, capitals.values()), edit)
     return matches(through, capitals.values(), [tails[c.first.tail] for c in through], edit), kept
 
 
-for study, key_at in (
-    (first_hops, None),
-    (first_hops, Site("mlp", layer=[4, 5, 6])),
-    (second_hops, None),
-    (second_hops, Site("mlp", layer=[9, 10], pos=-1)),
-):
-    follow, kept = map(list, zip(*(study(key_at) for _ in range(options.rounds)), strict=True))
-    moved = li.Rate.of([not each for own in kept for each in own])
-    print(study.__name__, key_at, "follow", li.Rate.of(sum(follow, [])), "moved", moved, flush=True)  # noqa: RUF017
+def main():
+    late = Site("mlp", layer=10, pos=-1)
+    for study, key_at in product((first_hops, second_hops), (None, late)):
+        rounds = [study(key_at) for _ in range(options.rounds)]
+        follow = li.Rate.of([each for own, _ in rounds for each in own])
+        moved = li.Rate.of([not each for _, own in rounds for each in own])
+        print(study.__name__, key_at, "follow", follow, "moved", moved, flush=True)
+
+
+if __name__ == "__main__":
+    main()
