@@ -1,6 +1,6 @@
 """Second moments of keys: what a value matrix is shown, and so what a change of it disturbs."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from jaxtyping import Float
@@ -20,7 +20,7 @@ from lmc_interp.sites import Index, Site
 
 # The sum of k kᵀ over tokens, where k is an expert's hidden vector times its routing weight.
 Moment = Float[Tensor, "expert hidden hidden"]
-# As a share of a moment's median diagonal. The mean may be that of a few huge units.
+# As a share of a moment's typical diagonal entry.
 RIDGE = 0.01
 
 
@@ -96,11 +96,12 @@ def add_keys(moment: Moment, shown: Shown) -> None:
         own.addmm_(group.T, group)
 
 
-def with_ridge(moment: Float[Tensor, "hidden hidden"]) -> Float[Tensor, "hidden hidden"]:
+def with_ridge(
+    moment: Float[Tensor, "hidden hidden"], typical: Callable[[Tensor], Tensor] = torch.median
+) -> Float[Tensor, "hidden hidden"]:
     """One expert's moment as a matrix that can be inverted, in float64 on the CPU."""
     moment = moment.to("cpu", torch.float64, copy=True)
     diagonal = moment.diagonal()
-    used = diagonal[diagonal > 0]
     # An expert that no query reaches has nothing to avoid.
-    diagonal.add_(RIDGE * used.median() if len(used) else 1.0)
+    diagonal.add_(RIDGE * (typical(diagonal) or diagonal.mean()) or 1.0)
     return moment

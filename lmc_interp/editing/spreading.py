@@ -49,8 +49,8 @@ class Method:
     """One way to edit many facts.
 
     Attributes:
-        background_tokens: λ: the background counts as much as this many keys do. If None, the
-            change is kept within the background's null space instead.
+        background: λ, the number of keys that the background counts as, for each hidden unit. If
+            None, the change is kept within the background's null space instead.
         prefixes: Fixed ones. Each wording's key is then to give the value, and every other token
             of the wordings is spared. If None, prefixes are sampled, and their keys averaged.
         layers: Chooses among a language model's layers, unless it is told which.
@@ -58,7 +58,7 @@ class Method:
     """
 
     objective: Objective
-    background_tokens: float | None
+    background: float | None
     layers: ChooseLayers
     growing_rounds: int = 0
     prefixes: tuple[str, ...] | None = None
@@ -67,13 +67,14 @@ class Method:
 METHODS = {
     "default": Method(
         Objective(steps=10, longest=1.0, step=0.2),
-        background_tokens=2000,
+        background=0.65,
         layers=four_in_the_first_quarter,
         growing_rounds=2,
         prefixes=("Here is a fact. ",),
     ),
-    "memit": Method(MEMIT_OBJECTIVE, background_tokens=15_000, layers=five_up_to_a_third),
-    "alphaedit": Method(MEMIT_OBJECTIVE, background_tokens=None, layers=five_up_to_a_third),
+    # MEMIT's λ of 15,000 is for GPT-J, which has 16,384 hidden units.
+    "memit": Method(MEMIT_OBJECTIVE, background=1.0, layers=five_up_to_a_third),
+    "alphaedit": Method(MEMIT_OBJECTIVE, background=None, layers=five_up_to_a_third),
 }
 
 
@@ -99,7 +100,6 @@ def spread(request: Request, at: WriteSite, method: Method, spared: Spared) -> E
     prefixes = method.prefixes or sampled_prefixes(view, MEMIT_PREFIX_TOKENS)
     wordings = Wordings.of(view, request.facts, at.site, prefixes)
     covariances = covariances_of(view, at, spared)
-    background = method.background_tokens and background_tokens(view, method.background_tokens)
     kept = _moments_to_keep(view, at, spared, prefixes, all_tokens=method.prefixes is not None)
 
     def read(layer: int) -> Reading:
@@ -109,6 +109,9 @@ def spread(request: Request, at: WriteSite, method: Method, spared: Spared) -> E
         )
 
     reading = read(at.layers[0])
+    background = method.background and _background_keys(
+        view, method.background, reading.keys.shape[2]
+    )
     sizes = at.room * typical_sizes(wordings, reading)
     values = Fit(request, wordings, at.target, sizes, method.objective, spared.earlier).values()
     wanted, written = reading.states + values[:, None], []
@@ -133,10 +136,10 @@ def spread(request: Request, at: WriteSite, method: Method, spared: Spared) -> E
     return raised(edit, request, spared.earlier, method.growing_rounds)
 
 
-def background_tokens(view: View, in_text: float) -> float:
+def _background_keys(view: View, per_unit: float, width: int) -> float:
     """λ. A graph has far less to keep than a language does."""
     kg = view.task.vocabulary.kg
-    return in_text if kg is None else BACKGROUND_KEYS_PER_FACT * len(kg.triples)
+    return per_unit * width if kg is None else BACKGROUND_KEYS_PER_FACT * len(kg.triples)
 
 
 def covariances_of(view: View, at: WriteSite, spared: Spared) -> dict[int, Moment]:

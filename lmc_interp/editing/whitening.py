@@ -44,7 +44,9 @@ def whitened(
     turned = torch.empty_like(seen)
     for number, (layer, expert) in enumerate(sites.tolist()):
         own = seen[which == number]
-        solved = torch.linalg.solve(with_ridge(moments[layer][expert]), own.flatten(end_dim=1).T)
+        solved = torch.linalg.solve(
+            with_ridge(moments[layer][expert], torch.mean), own.flatten(end_dim=1).T
+        )
         turned[which == number] = solved.T.reshape(own.shape)
     shares = torch.linalg.pinv(turned @ seen.mT).sum(dim=1, keepdim=True)
     return (shares @ turned)[:, 0].to(dtype)

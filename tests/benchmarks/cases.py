@@ -16,7 +16,7 @@ import lmc_interp as li
 from lmc_interp.descriptions.views import view_of
 from lmc_interp.editing.background import Background
 from lmc_interp.editing.moments import with_ridge
-from lmc_interp.editing.spreading import MEMIT_PREFIX_TOKENS, METHODS
+from lmc_interp.editing.spreading import MEMIT_PREFIX_TOKENS
 from lmc_interp.editing.wordings import sampled_prefixes
 from tests.plain_editors import PlainEditor
 
@@ -53,7 +53,7 @@ def plain_memit():
     covariances = {layer: with_ridge(moment[0]) for layer, moment in found.items()}
     prefixes = sampled_prefixes(view, MEMIT_PREFIX_TOKENS)
     editor = PlainEditor(copy, model.tokenizer, layer_of, prefixes, covariances)
-    editor.memit(facts, tails, layers, METHODS["memit"].background_tokens)
+    editor.memit(facts, tails, layers, weight=len(covariances[0]))
     return li.difference(model, copy, facts, to=tails)
 
 

@@ -48,8 +48,8 @@ def llama():
 
 @pytest.fixture(autouse=True)
 def light_background(monkeypatch):
-    """A tiny model's few keys could not outweigh the thousands that GPT-2's background has."""
-    monkeypatch.setitem(vars(METHODS["default"]), "background_tokens", 20)
+    """A tiny model's few keys are all much like those of its corpus, and could not outweigh them."""
+    monkeypatch.setitem(vars(METHODS["default"]), "background", 0.04)
 
 
 def edited(model, facts=FACTS, to=TAILS, **options):
@@ -72,7 +72,7 @@ def plain_editor(model, prefix_tokens, ridge):
         return block, block.mlp.down_proj, block.mlp.down_proj.weight.data.T
 
     found = Background(CORPUS).covariances(view, "mlp", [0, 1])
-    covariances = {n: with_ridge(c[0]) if ridge else c[0].double() for n, c in found.items()}
+    covariances = {n: with_ridge(c[0], ridge) if ridge else c[0].double() for n, c in found.items()}
     prefixes = sampled_prefixes(view, prefix_tokens)
     return PlainEditor(twin, model.tokenizer, layer_of, prefixes, covariances)
 
@@ -80,7 +80,9 @@ def plain_editor(model, prefix_tokens, ridge):
 @pytest.mark.parametrize("method", ["memit", "alphaedit", "finetune", "rome"])
 def test_a_published_method_equals_its_plain_implementation(llama, method):
     plain = plain_editor(
-        llama, PREFIX_TOKENS if method == "rome" else MEMIT_PREFIX_TOKENS, method != "alphaedit"
+        llama,
+        PREFIX_TOKENS if method == "rome" else MEMIT_PREFIX_TOKENS,
+        {"memit": torch.median, "rome": torch.mean}.get(method),
     )
     if method == "rome":
         fact = Fact("w10 w11", "w5 {}", "w20")
@@ -90,7 +92,7 @@ def test_a_published_method_equals_its_plain_implementation(llama, method):
         plain.finetune(FACTS, TAILS, layer=0)
         edit = edited(llama, method=method)
     else:
-        weight = [METHODS[method].background_tokens] if method == "memit" else []
+        weight = [WIDE["intermediate_size"]] if method == "memit" else []
         getattr(plain, method)(FACTS, TAILS, [0, 1], *weight)
         edit = edited(llama, method=method)
     ours, theirs, before = (
