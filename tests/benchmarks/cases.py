@@ -37,6 +37,7 @@ cases = li.read_cases(options.file)[options.start : options.start + options.coun
 facts, tails = cases.facts, cases.tails
 li.generate(model, "The", max_new_tokens=2)
 torch.set_float32_matmul_precision(options.products)  # After the checks, which need float32.
+torch.backends.cuda.enable_flash_sdp(options.products == "highest")  # Else it is slow on a CPU.
 method = "memit" if options.method == "plain" else options.method
 li.edit_jointly(model, facts[0], tails[0], method=method)  # Fills the cache.
 

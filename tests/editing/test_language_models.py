@@ -48,7 +48,7 @@ def llama():
 
 @pytest.fixture(autouse=True)
 def light_background(monkeypatch):
-    """A tiny model's few keys are all much like those of its corpus, and could not outweigh them."""
+    """A tiny model's keys are much like those of its corpus, and could not outweigh them."""
     monkeypatch.setitem(vars(METHODS["default"]), "background", 0.04)
 
 
