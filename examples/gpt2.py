@@ -5,7 +5,6 @@
 # prompts in place of graph queries. The first run downloads GPT-2.
 
 # %%
-import torch
 from transformer_lens.model_bridge import TransformerBridge
 
 import lmc_interp as li
@@ -44,14 +43,11 @@ li.plot.heatmap(trace)
 # %% [markdown]
 # ## ROME
 #
-# ROME needs the covariance of an MLP's keys over ordinary text. For real work, name a large
-# corpus, as a file or a dataset. To be quick, we let GPT-2 write a small one.
+# ROME needs the covariance of an MLP's keys over ordinary text. GPT-2 writes that text itself,
+# once. To be quick, we ask for a tenth of the usual amount.
 
 # %%
-torch.manual_seed(0)
-starts = torch.full((48, 1), model.tokenizer.bos_token_id)
-samples = model.generate(starts, max_new_tokens=32, stop_at_eos=False, top_k=200, verbose=False)
-edit = li.edit_rome(model, fact, to="Spain", corpus=model.tokenizer.batch_decode(samples[:, 1:]))
+edit = li.edit_rome(model, fact, to="Spain", corpus_tokens=2000)
 edit
 
 # %% [markdown]
@@ -64,7 +60,7 @@ probes = li.TextProbes(
     neighbours=[f"{city} is a city in the country of" for city in ("Kyoto", "Nagoya", "Tokyo")],
     two_hop=[("Most people in {} speak", "Japanese", "Spanish")],
 )
-report = li.propagation(model, edit, probes=probes, only_correct=False)
+report = li.propagation(model, edit, probes=probes, only_correct=False, text_tokens=0)
 report.table[["kind", "query", "before", "after", "margin_before", "margin_after"]].round(1)
 
 # %% [markdown]
