@@ -76,6 +76,7 @@ class Fit:
         sizes: The length of the activation there.
         in_place: For a matrix that loops: each fact's term, but for its value. The value is then
             fitted through that term, and so acts at every use of the matrix.
+        preconditioner: What each gradient is multiplied by.
     """
 
     request: Request
@@ -85,6 +86,7 @@ class Fit:
     objective: Objective
     in_force: Sequence[Intervention] = ()
     in_place: Terms | None = None
+    preconditioner: Float[Tensor, "d_model d_model"] | None = None
 
     def values(self) -> Values:
         """On the CPU."""
@@ -104,6 +106,7 @@ class Fit:
                     self.sizes[facts],
                     values[facts],
                     self.objective,
+                    self.preconditioner,
                 )
                 values.data[facts] = found
                 progress.update(len(facts))
@@ -173,6 +176,7 @@ def _descend(
     sizes: PerFact,
     start: Values,
     objective: Objective,
+    preconditioner: Float[Tensor, "d_model d_model"] | None,
 ) -> Values:
     """A fact keeps the value at which its loss was first small enough."""
     values, best = start.clone().requires_grad_(), start.clone()
@@ -186,6 +190,8 @@ def _descend(
             break
         [values.grad] = torch.autograd.grad(losses[is_open].sum(), values, materialize_grads=True)
         with torch.no_grad():
+            if preconditioner is not None:
+                values.grad = values.grad @ preconditioner.to(values)
             if objective.step is None:
                 adam.step()
             else:

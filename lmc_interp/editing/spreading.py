@@ -9,7 +9,7 @@ arXiv 2410.02355) do differently.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float
@@ -24,6 +24,7 @@ from lmc_interp.editing.fitting import MEMIT_OBJECTIVE, Fit, Objective
 from lmc_interp.editing.moments import Moment, no_moment, second_moments, with_ridge
 from lmc_interp.editing.readings import Reading, read_wordings, typical_sizes
 from lmc_interp.editing.request import Request
+from lmc_interp.editing.sensitivity import preconditioner
 from lmc_interp.editing.strength import raised
 from lmc_interp.editing.wordings import Wordings, sampled_prefixes
 from lmc_interp.editing.write_sites import (
@@ -55,6 +56,7 @@ class Method:
             of the wordings is spared. If None, prefixes are sampled, and their keys averaged.
         layers: Chooses among a language model's layers, unless it is told which.
         growing_rounds: How often a fact's writes may grow afterwards, while it still fails.
+        uses_fisher: Whether values avoid the directions to which ordinary text is sensitive.
     """
 
     objective: Objective
@@ -62,15 +64,17 @@ class Method:
     layers: ChooseLayers
     growing_rounds: int = 0
     prefixes: tuple[str, ...] | None = None
+    uses_fisher: bool = False
 
 
 METHODS = {
     "default": Method(
-        Objective(steps=10, longest=1.0, step=0.2),
-        background=0.65,
+        Objective(steps=10, longest=1.2, step=0.25),
+        background=2.0,
         layers=four_in_the_first_quarter,
         growing_rounds=2,
         prefixes=("Here is a fact. ",),
+        uses_fisher=True,
     ),
     # MEMIT's λ of 15,000 is for GPT-J, which has 16,384 hidden units.
     "memit": Method(MEMIT_OBJECTIVE, background=1.0, layers=five_up_to_a_third),
@@ -113,7 +117,11 @@ def spread(request: Request, at: WriteSite, method: Method, spared: Spared) -> E
         view, method.background, reading.keys.shape[2]
     )
     sizes = at.room * typical_sizes(wordings, reading)
-    values = Fit(request, wordings, at.target, sizes, method.objective, spared.earlier).values()
+    fit = Fit(request, wordings, at.target, sizes, method.objective, spared.earlier)
+    if method.uses_fisher and view.task.vocabulary.kg is None:
+        fisher = spared.background.fisher(view, at.component, at.target)
+        fit = fit if fisher is None else replace(fit, preconditioner=preconditioner(fisher))
+    values = fit.values()
     wanted, written = reading.states + values[:, None], []
     for done, layer in enumerate(at.layers):
         reading = read(layer) if done else reading
@@ -194,9 +202,9 @@ def least_squares_keys(
         if reading.moment is None:
             counted = own.flatten(end_dim=1).T @ own.flatten(end_dim=1)
         else:
-            counted = reading.moment[expert].to("cpu", torch.float64)
+            counted = reading.moment[expert].cpu().double()
         if kept is not None:
-            counted += kept[expert].to(counted)
+            counted += kept[expert].cpu()
         if background_tokens is None:
             solved = _within_null_space(covariance[expert], counted, own.sum(dim=1).T)
         else:

@@ -58,7 +58,7 @@ def gradients(
     view = view_of(model)
     checked, by_site = view.task.queries(queries), places_by_site(view, sites)
     leaves: Leaves = []
-    taps = [_Tap(place, leaves) for place in all_places(by_site)]
+    taps = [Tap(place, leaves) for place in all_places(by_site)]
     acting, width = Variant.bind(view, changes), checked.tokens.shape[1]
     variant = Variant(acting.interventions, acting.actions + taps, acting.weight_changes)
     take, totals = Measuring(view, checked, [single_metric(metric)]), {}
@@ -121,7 +121,9 @@ def require_real_numbers(place: Place) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class _Tap(Action):
+class Tap(Action):
+    """Adds zeros, whose gradient is that of the activation."""
+
     leaves: Leaves
 
     def change(self, old: Activations, targets: Targets, firing: Firing) -> Activations:

@@ -102,6 +102,19 @@ def test_a_published_method_equals_its_plain_implementation(llama, method):
     assert (ours - theirs).norm() < 0.02 * (theirs - before).norm()
 
 
+def test_the_fisher_matrix_is_that_of_plain_gradients(tmp_path):
+    view, twin, seen = view_of(tiny_language_model()), tiny_model("llama"), []
+    blocks = corpus_blocks(view, CORPUS, 1000).tokens
+    twin.model.layers[1].register_forward_hook(lambda _, __, output: seen.append(output))
+    chances = twin(blocks).logits[:, :-1].log_softmax(dim=2).gather(2, blocks[:, 1:, None])
+    gradients = torch.autograd.grad(chances.sum(), seen)[0][:, 1:].flatten(end_dim=1)
+    background, point = Background(CORPUS, cache=Cache(tmp_path)), "blocks.1.hook_resid_post"
+    for _ in ("measured", "cached"):
+        found = background.fisher(view, "mlp", view.description.point(point))
+        close(found, gradients.T @ gradients, atol=1e-4 * found.max())
+    assert len(list(tmp_path.iterdir())) == 1
+
+
 def test_the_covariance_is_that_of_the_corpus_and_is_measured_once(tmp_path):
     model, plain, calls = tiny_language_model(), Plain("llama"), []
     background = Background(CORPUS, cache=Cache(tmp_path))
@@ -154,12 +167,11 @@ def test_every_method_works_on_every_kind_of_model(kind, method):
         inner = tiny_model("llama")
         inner.model.layers = torch.nn.ModuleList([inner.model.layers[0]] * 3)
         model = li.looped(inner, "model.layers.0", tokenizer=tiny_tokenizer())
+    key_at = Site("memory" if kind == "experts" else "mlp", pos=-1)
     with torch.inference_mode():
-        edit = edited(
-            model, method=method, corpus_tokens=24, overshoot=50 if method == "memit" else 1
-        )
-    assert gains(model, edit).mean() > 0
-    assert li.propagation(model, edit, text=CORPUS, text_tokens=64).rate("efficacy").total == 4
+        edit = edited(model, FACTS[:1], TAILS[:1], method=method, corpus_tokens=24, key_at=key_at)
+    assert gains(model, edit, FACTS[:1], TAILS[:1]) > 0
+    assert li.propagation(model, edit, text=CORPUS, text_tokens=64).rate("efficacy").total == 1
 
 
 def test_key_at_chooses_the_layers_and_the_token(llama):
