@@ -87,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     edit.add_argument("--overwrite", action="store_true", help="replace earlier results in OUT")
 
     for command in (train, reproduce, edit):
-        command.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
+        command.add_argument("--device", default="cpu", help="cpu (the default), cuda, mps or auto")
     return parser
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -39,3 +40,8 @@ def weight_at(root: nn.Module, name: str) -> nn.Parameter:
 def is_norm(module: nn.Module) -> bool:
     """Whether it is a layer norm or the like. Families each define a class of their own."""
     return "Norm" in type(module).__name__
+
+
+def home_device(root: nn.Module) -> torch.device:
+    """Where tokens are sent, and where the library looks at the activations of a split model."""
+    return next(weight.device for weight in root.parameters() if not weight.is_meta)

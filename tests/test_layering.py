@@ -8,7 +8,7 @@ import lmc_interp
 
 PACKAGE = Path(lmc_interp.__file__).parent
 LEVELS = [
-    {"atomic", "counting", "errors", "modules", "sites", "site_listing", "data"},
+    {"atomic", "counting", "devices", "errors", "modules", "sites", "site_listing", "data"},
     {"tasks", "architectures"},
     {"descriptions"},
     {"engine"},

@@ -20,7 +20,9 @@ class Grouping:
     def __init__(self, ids: ExpertIds, n_experts: int) -> None:
         self.shape = ids.shape
         self.experts, self.order = ids.flatten().sort(stable=True)
-        self.counts = self.experts.bincount(minlength=n_experts)
+        # Unlike `bincount`, this does not make the host wait for a GPU.
+        each = torch.arange(n_experts, device=ids.device)
+        self.ends = torch.searchsorted(self.experts, each, right=True, out_int32=True)
         ranks = torch.arange(len(self.order), device=ids.device)
         self.ranks = torch.empty_like(ranks).scatter_(0, self.order, ranks)
 
@@ -38,9 +40,7 @@ class ExpertLinear(nn.Module):
     ) -> Float[Tensor, "batch pos k d_out"]:
         slots_per_row = grouping.shape[2] // x.shape[2]
         rows = grouping.order // slots_per_row if slots_per_row > 1 else grouping.order
-        out = grouped_matmul(
-            x.flatten(end_dim=2).index_select(0, rows), self.weight, grouping.counts
-        )
+        out = grouped_matmul(x.flatten(end_dim=2).index_select(0, rows), self.weight, grouping.ends)
         out += self.bias.index_select(0, grouping.experts)
         return out.index_select(0, grouping.ranks).unflatten(0, grouping.shape)
 

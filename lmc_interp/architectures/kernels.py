@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.autograd import forward_ad
+
+from lmc_interp.devices import has_fused_experts
 
 # Torch sends float32 products to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN,
 # which torch ships too, is twice as fast there, but has no gradient and must prepare each shape.
@@ -27,7 +30,9 @@ def affine(
         and x.dtype == weight.dtype == torch.float32
         and torch.backends.mkldnn.enabled
         and not torch.is_autocast_enabled("cpu")
+        and forward_ad._current_level < 0  # Tangents are carried also where gradients are off.
     ):
+        bias = None if bias is None else bias.contiguous()  # oneDNN ignores its strides.
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 
@@ -35,11 +40,17 @@ def affine(
 def grouped_matmul(
     x: Float[Tensor, "row d_in"],
     weight: Float[Tensor, "expert d_in d_out"],
-    counts: Int[Tensor, " expert"],
+    ends: Int[Tensor, " expert"],
 ) -> Float[Tensor, "row d_out"]:
-    """Consecutive groups of rows, each times its own matrix."""
-    # Torch's kernel takes no doubles, and only rows that are a multiple of 16 bytes.
-    if weight.dtype == torch.float64 or weight.shape[1] % 8 or weight.shape[2] % 8:
-        groups = zip(x.split(counts.tolist()), weight.unbind(), strict=True)
+    """Consecutive groups of rows, each times its own matrix. `ends` says where each group ends."""
+    if weight.dtype == torch.float64 or not fits_grouped_kernel(*weight.shape[1:]):
+        groups = zip(x.tensor_split(ends[:-1].tolist()), weight.unbind(), strict=True)
         return torch.cat([rows @ matrix for rows, matrix in groups])
-    return F.grouped_mm(x.to(weight.dtype), weight, offs=counts.cumsum(0, dtype=torch.int32))
+    if x.is_cuda and torch.is_autocast_enabled("cuda") and has_fused_experts(x.device):
+        weight = weight.to(torch.get_autocast_dtype("cuda"))  # Autocast itself leaves it alone.
+    return F.grouped_mm(x.to(weight.dtype), weight, offs=ends)
+
+
+def fits_grouped_kernel(d_in: int, d_out: int) -> bool:
+    """Torch's kernel takes only rows that are a multiple of 16 bytes."""
+    return d_in % 8 == d_out % 8 == 0

@@ -33,7 +33,8 @@ _WRAPPERS: dict[str, Any] = {
 class Hook:
     """A function that gives a point's new activation, or None to leave it.
 
-    It sees [batch, pos, *axes], or [batch, head, pos, key], and must not write in place.
+    It sees [batch, pos, *axes], or [batch, head, pos, key], on the model's first device. It must
+    not write in place.
 
     Attributes:
         rank: Hooks at one point act by rank. A user's hook has its torch handle's id as rank.
@@ -69,8 +70,8 @@ def attach(
         if point.during is not None and running[point.during[0]] != point.during[1]:
             return tensor
         fired[stands_for[hook]] += 1
-        new = hook.function(_activation(point, tensor, tuple(batch)))
-        return tensor if new is None else _written(point, tensor, new)
+        new = hook.function(_activation(point, tensor, tuple(batch)).to(twin.device))
+        return tensor if new is None else _written(point, tensor, new.to(tensor.device))
 
     # One module may give both a matrix's product and a sublayer's output. The product is first.
     for hook in sorted(stands_for, key=lambda h: (not h.point.name.endswith(".values"), h.rank)):

@@ -12,6 +12,7 @@ from lmc_interp.descriptions.checks import checked
 from lmc_interp.descriptions.description import Description
 from lmc_interp.descriptions.native import describe_native
 from lmc_interp.descriptions.trial import checking
+from lmc_interp.modules import home_device
 
 _BY_MODEL: WeakKeyDictionary[Any, dict[Hashable, tuple[Any, Description]]] = WeakKeyDictionary()
 _STOCK: dict[Hashable, Description] = {}
@@ -53,7 +54,7 @@ def checked_description(
     )
     known = _BY_MODEL.setdefault(owner, {})
     if reading not in known or known[reading][0] != structure:
-        with checking(next(root.parameters()).device):
+        with checking(home_device(root)):
             known[reading] = structure, checked(root, describe(root))
     return known[reading][1]
 

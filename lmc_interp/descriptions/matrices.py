@@ -62,6 +62,6 @@ def per_expert(
     """Each slot's vector times the matrix of the expert that it holds."""
     experts, order = ids.flatten().sort(stable=True)
     used, counts = experts.unique_consecutive(return_counts=True)
-    groups = x.flatten(end_dim=1)[order].to(weight.dtype).split(counts.tolist())
+    groups = x.flatten(end_dim=1)[order].to(weight).split(counts.tolist())
     products = [rows @ weight[expert] for rows, expert in zip(groups, used.tolist(), strict=True)]
-    return torch.cat(products)[order.argsort()].unflatten(0, ids.shape)
+    return torch.cat(products).to(x.device)[order.argsort()].unflatten(0, ids.shape)

@@ -51,7 +51,7 @@ def _summands(
     shown, weight = Shown.to(matrix, inputs), by_expert(matrix, weight_at(root, matrix.weight.name))
     outputs = per_expert(shown.hidden, shown.ids, weight)
     if matrix.bias is not None:
-        outputs = outputs + weight_at(root, matrix.bias)[shown.ids]
+        outputs = outputs + weight_at(root, matrix.bias).to(outputs.device)[shown.ids]
     outputs = outputs * shown.gates[..., None]
     zeros = outputs.new_zeros(len(outputs), len(weight), outputs.shape[2])
     return zeros.scatter_add(1, shown.ids[..., None].expand_as(outputs), outputs)

@@ -46,7 +46,8 @@ def forward_of(model: nn.Module, readout: Readout | None = None) -> Forward:
             options["past_key_values"] = cache
         if is_token is not None and not is_token[:, 0].all():
             options["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        return readout(model(tokens, **{k: v for k, v in options.items() if k in accepted}))
+        output = model(tokens, **{k: v for k, v in options.items() if k in accepted})
+        return readout(output).to(tokens.device)
 
     return forward
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lmc_interp.descriptions.description import Forward
 from lmc_interp.descriptions.twin import Twin
+from lmc_interp.modules import home_device
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +72,7 @@ def trace(root: nn.Module, forward: Forward) -> Trace:
 
     for path, module in root.named_modules():
         twin[path].register_forward_hook(partial(note, path, module), with_kwargs=True)
-    tokens = torch.tensor([[1, 0, 1], [0, 1, 1]], device=next(root.parameters()).device)
+    tokens = torch.tensor([[1, 0, 1], [0, 1, 1]], device=home_device(root))
     logits = forward(twin.root, tokens, None)
     if not isinstance(logits, Tensor) or logits.shape[:-1] != tokens.shape:
         raise ValueError("The model does not give a tensor of [batch, pos, features].")

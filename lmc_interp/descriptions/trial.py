@@ -88,7 +88,7 @@ class Trial:
     ) -> None:
         self.root, self.description = root, description
         self.twin = Twin(root, weights, without_users_hooks=True)
-        self.tokens = trial_tokens(description, next(root.parameters()).device)
+        self.tokens = trial_tokens(description, self.twin.device)
 
     def logits(self, tokens: Tensor | None = None, is_token: Tensor | None = None) -> Tensor:
         """A plain call, by default on the trial's tokens."""
@@ -127,7 +127,7 @@ class Trial:
         def keep(*tensors: Any) -> None:
             for x in tensors if streams else ():
                 if isinstance(x, Tensor) and x.numel() == torch.Size(shape).numel():
-                    streams[max(streams)].append(x.reshape(shape).clone())
+                    streams[max(streams)].append(x.reshape(shape).to(self.twin.device, copy=True))
 
         def run_layer(layer: int, run: Callable[[], Any]) -> Any:
             streams[layer] = []

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lmc_interp.descriptions.observers import HOOK_DICTS, is_foreign
 from lmc_interp.descriptions.rebinding import Rebinder
-from lmc_interp.modules import all_modules, module_at, weight_at
+from lmc_interp.modules import all_modules, home_device, module_at, weight_at
 
 _CONTAINERS = frozenset([dict, OrderedDict, list, set])
 _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -50,6 +50,7 @@ class Twin:
             id(weight_at(model, name)): weight for name, weight in (weights or {}).items()
         }
         self._own: set[nn.Module] = set()
+        self.device = home_device(model)
         self._copy(all_modules(model) if self._is_whole else [model])
         self.root: nn.Module = self._copies[id(model)]
         if uses is not None and not self._is_whole:

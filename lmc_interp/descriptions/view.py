@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lmc_interp.descriptions.calling import read_out
 from lmc_interp.descriptions.description import Description
 from lmc_interp.descriptions.twin import Twin
-from lmc_interp.modules import weight_at
+from lmc_interp.modules import home_device, weight_at
 from lmc_interp.tasks.task import Task
 
 # The head, the relation and the new tail of each edit that a model's weights hold.
@@ -39,18 +39,14 @@ class View:
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
     @cached_property
-    def _first_weight(self) -> Tensor:
-        return next(weight for weight in self.root.parameters() if weight.is_floating_point())
-
-    @property
     def device(self) -> torch.device:
         """Where tokens must be sent."""
-        return self._first_weight.device
+        return home_device(self.root)
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype:
         """The type in which the model computes."""
-        return self._first_weight.dtype
+        return next(weight.dtype for weight in self.root.parameters() if weight.is_floating_point())
 
     def weight(self, name: str) -> Tensor:
         """A parameter's values."""

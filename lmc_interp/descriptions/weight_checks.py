@@ -70,7 +70,7 @@ def _delta_equals_changed_weights(trial: Trial, plain: Observed, matrix: Matrix)
     key = F.one_hot(row, len(hidden))[None].to(value)
 
     weight = weight_at(trial.root, matrix.weight.name).clone()
-    by_expert(matrix, weight)[expert, row] += value.to(weight)
+    by_expert(matrix, weight)[int(expert), int(row)] += value[0].to(weight)
     changed = Trial(trial.root, trial.description, {matrix.weight.name: weight})
 
     inputs: dict[Point, Tensor] = {}

@@ -100,7 +100,7 @@ def with_ridge(
     moment: Float[Tensor, "hidden hidden"], typical: Callable[[Tensor], Tensor] = torch.median
 ) -> Float[Tensor, "hidden hidden"]:
     """One expert's moment as a matrix that can be inverted, in float64 on the CPU."""
-    moment = moment.to("cpu", torch.float64, copy=True)
+    moment = moment.cpu().to(torch.float64, copy=True)
     diagonal = moment.diagonal()
     # An expert that no query reaches has nothing to avoid.
     diagonal.add_(RIDGE * (typical(diagonal) or diagonal.mean()) or 1.0)

@@ -88,7 +88,7 @@ def attribute(
             variant = Variant(common.interventions, common.actions + gated, common.weight_changes)
             for action, targets, slope in backpropagated(view, take, variant, leaves):
                 assert isinstance(action, _Gated)
-                by_unit = slope.to(effects).view(len(slope), -1) / steps
+                by_unit = slope.cpu().to(effects).view(len(slope), -1) / steps
                 effects[action.cell].index_add_(0, targets.query.cpu(), by_unit)
     if not effects.isfinite().all():
         raise ValueError("The gradients are not finite, as under an infinite logit. Use `sweep`.")

@@ -17,6 +17,7 @@ from torch import Tensor
 from lmc_interp.data.answers import NO_TOKEN, Answers, padded_on_the_right
 from lmc_interp.data.queries import Queries
 from lmc_interp.descriptions.description import Description
+from lmc_interp.devices import finest_dtype
 from lmc_interp.engine.rows import Rows
 
 # Of the tokens after an answer's first: the sum of their log probabilities, and how many of them
@@ -86,7 +87,7 @@ class Continuations:
 
     def later(self, by_turn: list[Float[Tensor, "variant row 2"]], logits: Tensor) -> Later:
         """What `split_logits` found in the first turns, with zeros for all others."""
-        zeros = logits.new_zeros(*logits.shape[:2], 2, dtype=torch.float64)
+        zeros = logits.new_zeros(*logits.shape[:2], 2, dtype=finest_dtype(logits.device))
         unused = [zeros] * (self.tokens.shape[1] - len(by_turn))
         return torch.stack([zeros, *(turn.to(zeros) for turn in by_turn), *unused], dim=2)
 

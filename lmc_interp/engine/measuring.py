@@ -103,7 +103,7 @@ class Measuring:
                     f"A metric must give one number per query, shape [{len(result.queries)}], "
                     f"not {list(values.shape)}. Average afterwards, with grid.mean('query')."
                 )
-            taken.append(values.to("cpu", torch.float64))
+            taken.append(values.cpu().double())
         return torch.stack(taken)
 
     def of_piece(self, piece: Piece) -> Float[Tensor, "metric variant row"]:

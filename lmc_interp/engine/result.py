@@ -46,8 +46,8 @@ class Result:
 
     @cached_property
     def predictions(self) -> Int[Tensor, " query"]:
-        """The top token. For a graph's compositions, it is the top entity."""
-        return self.task.predictions(self.queries, self.answer_logits)
+        """The top token, on the CPU. For a graph's compositions, it is the top entity."""
+        return self.task.predictions(self.queries, self.answer_logits).cpu()
 
     @property
     def names(self) -> list[str]:
@@ -56,8 +56,8 @@ class Result:
 
     @property
     def correct(self) -> Bool[Tensor, " query"]:
-        """Whether the model gives each query's true answer, or one of its several."""
-        return self.verdict(self.task.true_answers(self.queries)).is_said(self.predictions)
+        """Whether the model gives each query's true answer, or one of its several. On the CPU."""
+        return self.verdict(self.task.true_answers(self.queries)).is_said(self.predictions).cpu()
 
     def verdict(self, answers: Answers, index: Int[Tensor, " query"] | None = None) -> Verdict:
         """What it makes of some answers. Without continuations, of their first tokens.
@@ -75,7 +75,7 @@ class Result:
     @property
     def accuracy(self) -> Rate:
         """How many queries get their true answer."""
-        return Rate.of(self.correct.cpu().numpy())
+        return Rate.of(self.correct.numpy())
 
 
 def layers_per_query(places: Sequence[Place]) -> int:

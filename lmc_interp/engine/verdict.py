@@ -6,6 +6,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from lmc_interp.devices import finest_dtype
+
 
 @dataclass(frozen=True, eq=False)
 class Verdict:
@@ -22,7 +24,7 @@ class Verdict:
 
     def is_said(self, predictions: Int[Tensor, " query"]) -> Bool[Tensor, " query"]:
         """Whether greedy generation, which starts with these tokens, would start with an answer."""
-        matches = self.first == predictions[:, None]
+        matches = self.first == predictions.to(self.first)[:, None]
         return (matches if self.later is None else matches & (self.later[..., 1] == 0)).any(dim=1)
 
     @property
@@ -31,7 +33,7 @@ class Verdict:
 
         So the difference between two answers is that of their log probabilities.
         """
-        first = self.logits.gather(1, self.first).double()
+        first = self.logits.gather(1, self.first).to(finest_dtype(self.logits.device))
         return (first if self.later is None else first + self.later[..., 0]).amax(dim=1)
 
     @property

@@ -69,7 +69,7 @@ def add(site: Site | str, vector: Tensor | Read | Mean | float, scale: float = 1
     """
     if isinstance(vector, Tensor | np.ndarray):
         vector = torch.as_tensor(vector)
-        vector = vector.clone() if vector.is_floating_point() else vector.double()
+        vector = vector.clone() if vector.is_floating_point() else vector.cpu().double()
     elif not isinstance(vector, Read | Mean | int | float):
         raise TypeError(f"`add` takes a tensor, a `read` or a `mean`, not {type(vector).__name__}.")
     return Add(as_site(site), vector, scale=scale)
@@ -217,6 +217,6 @@ def _orthonormal(directions: Float[Tensor, "*query n d"]) -> Float[Tensor, "#que
     """A basis of each query's span, with zero rows where directions depend on each other."""
     if not isinstance(directions, Tensor) or not 1 <= directions.ndim <= 3:
         raise ValueError("`hold` takes a tensor: [d_model], [n, d_model] or [query, n, d_model].")
-    stacked = directions.detach().double()[(None,) * (3 - directions.ndim)]
+    stacked = directions.detach().cpu().double()[(None,) * (3 - directions.ndim)]
     _, sizes, basis = torch.linalg.svd(stacked, full_matrices=False)
     return basis * (sizes > 1e-5 * sizes[:, :1])[..., None]

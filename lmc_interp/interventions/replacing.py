@@ -13,6 +13,7 @@ from lmc_interp.data.queries import Queries
 from lmc_interp.data.search import first_where
 from lmc_interp.data.spans import Span
 from lmc_interp.data.words import quoted
+from lmc_interp.devices import finest_dtype
 from lmc_interp.engine.action import Action, Firing, Targets
 from lmc_interp.engine.donation import Donation
 from lmc_interp.engine.place import Activations, Place, lookup
@@ -45,7 +46,7 @@ class Replace(Action):
             return old + self.added * new
         if self.basis is None:
             return new
-        basis = lookup(self.basis, targets.query).to(old)
+        basis = lookup(self.basis.to(old.dtype), targets.query).to(old)
         held = einsum(old - new, basis, "token d, token n d -> token n")
         return new + einsum(held, basis, "token n, token n d -> token d")
 
@@ -112,7 +113,10 @@ class Fill(Replace):
         return cls(place if by_key or by_position else place.with_answers, basis, table)
 
     def new_values(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
-        values = self.table.values.to(old.device)
+        values = self.table.values
+        if values.dtype == torch.float64:
+            values = values.to(finest_dtype(old.device))
+        values = values.to(old.device)
         chosen = targets.pick(self.place, values, targets.query % len(values))
         if self.place.point.name.endswith("router_logits"):  # A softmax over infinities is NaN.
             return chosen.to(old).nan_to_num(nan=torch.nan)

@@ -10,6 +10,7 @@ from transformer_lens import ActivationCache
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.data.spans import Span
 from lmc_interp.descriptions.view import View
+from lmc_interp.devices import finest_dtype
 from lmc_interp.engine.hooks import padded_offsets, read
 from lmc_interp.engine.place import Place, index_tensor
 from lmc_interp.engine.planner import execute
@@ -131,7 +132,8 @@ def from_mean(view: View, source: Mean, place: Place) -> Table:
     if key not in view.memo:
         whole = replace(place, site=Site(place.point.name, pos=place.site.pos), queries=None)
         pieces = execute(view, queries, [Variant()], 1, [whole], needs_logits=False)
-        total = sum(piece.recorded[whole][0].sum(dim=0, dtype=torch.float64) for piece in pieces)
+        finest = finest_dtype(view.device)
+        total = sum(piece.recorded[whole][0].sum(dim=0, dtype=finest) for piece in pieces)
         view.memo[key] = total / len(queries)
     columns = view.memo[key]
     first_query = columns.new_zeros(len(columns), dtype=torch.long)

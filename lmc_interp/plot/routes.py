@@ -63,7 +63,7 @@ def path(model: Model, query: QueriesLike, *interventions: Intervention) -> go.F
         raise ValueError(f"A path is of one query, not {len(checked)}.")
     sureness = Metric(
         "probability",
-        lambda r: r.answer_logits.float().softmax(1).gather(1, r.predictions[:, None])[:, 0],
+        lambda r: r.answer_logits.float().softmax(1).cpu().gather(1, r.predictions[:, None])[:, 0],
     )
     metrics = {"top": prediction(), "probability": sureness}
     tops, chances = logit_lens(model, checked, *interventions, metric=metrics).to_numpy()[..., 0]

@@ -50,10 +50,15 @@ class Batches:
         kg: KnowledgeGraph,
         packing: Packing,
         seed: int,
-        device: torch.device,
+        device: str | torch.device,
         share: slice = slice(None),
     ) -> None:
-        self.packing, self.seed, self.device, self.share = packing, seed, device, share
+        self.packing, self.seed, self.device, self.share = (
+            packing,
+            seed,
+            torch.device(device),
+            share,
+        )
         train = kg.split(split_name("train", kg.hops))
         facts = train.facts_used.numpy()
         # Shuffled within each first fact, so that no run of continuations is special.
@@ -82,8 +87,12 @@ class Batches:
         by_hop = [rows[self.share].ravel() for rows in by_hop]
         entities = self.heads[np.concatenate(by_hop[: 1 if self.is_even else 2])]
         _, relations, answers = self.triples[np.concatenate(by_hop)].T
-        tokens = torch.as_tensor(np.concatenate([entities, relations])[None], device=self.device)
-        return Batch(tokens, self.layout, torch.as_tensor(answers.copy(), device=self.device))
+        tokens = np.concatenate([entities, relations])[None]
+        return Batch(self._sent(tokens), self.layout, self._sent(answers.copy()))
+
+    def _sent(self, array: Int[np.ndarray, "*shape"]) -> Int[Tensor, "*shape"]:
+        """A blocking copy would wait for the card to finish the step before."""
+        return torch.from_numpy(array).to(self.device, non_blocking=self.device.type == "cuda")
 
     def _layout(self) -> Tree:
         """One token per entity, then one per query: the last token of that query."""

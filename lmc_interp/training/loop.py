@@ -14,6 +14,7 @@ from lmc_interp.architectures.history import History
 from lmc_interp.architectures.registry import get_config
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.data.graph import KnowledgeGraph
+from lmc_interp.training.gradients import Replayed, backward_of, can_replay
 from lmc_interp.training.graph_data import GraphData, graph_of
 from lmc_interp.training.objective import Objective
 from lmc_interp.training.optimizers import Optimizers
@@ -47,7 +48,7 @@ def train(
         out: A folder that gets a checkpoint at every evaluation. If it holds one of this recipe,
             training goes on from there as if it had never stopped.
         kg: A graph to use in place of the one that the recipe generates.
-        device: Such as "cpu" or "cuda".
+        device: Such as "cpu", "cuda" or "mps"; "auto" takes the accelerator if there is one.
         compile: Use `torch.compile`, which needs a C++ compiler on the CPU.
         callback: Called with the model and the curve's new row after each evaluation. If it
             returns True, training stops there, and can be resumed.
@@ -77,16 +78,18 @@ def train(
         objective = team.joined(Objective(model, recipe, compile=compile, averaged=team.mean))
         start = model.history.step
         steps = range(start + 1, 1 + (start if _has_crossed(model, recipe) else recipe.steps))
+        backward = backward_of(objective)
+        if steps and can_replay(config, recipe, team):
+            backward = Replayed(objective, data.batch(start + 1))
         hidden = not (progress and team.is_leader)
         with tqdm(steps, initial=start, total=recipe.steps, disable=hidden) as bar:
             for step in bar:
-                loss = objective(data.batch(step))
-                loss.backward()
+                loss = backward(data.batch(step))
                 optimizers.step(step - 1)
                 snapshot = recipe.snapshot_every and step % recipe.snapshot_every == 0
                 if step % recipe.eval_every and step < recipe.steps and not snapshot:
                     continue
-                row = _evaluate(model, recipe, data, step, team.mean(loss.detach()).item())
+                row = _evaluate(model, recipe, data, step, team.mean(loss).item())
                 bar.set_postfix({name: f"{row[name]:.3f}" for name in ("loss", *data.measures)})
                 if folder is not None and team.is_leader:
                     _save(model, optimizers, folder, snapshot=bool(snapshot))

@@ -51,8 +51,9 @@ class Objective(nn.Module):
             *earlier, loss = (F.cross_entropy(each, batch.answers) for each in self.logits(batch))
         if earlier:
             loss = loss + self.recipe.step_loss * torch.stack(earlier).mean()
-        if self.router_logits:
+        if self.router_logits and self.recipe.balance:
             loss = loss + self.recipe.balance * self._imbalance(torch.stack(self.router_logits))
+        self.router_logits.clear()  # They would keep this step's autograd graph alive.
         return loss
 
     def logits(self, batch: Batch) -> list[Float[Tensor, "query d_vocab"]]:
@@ -79,7 +80,8 @@ class Objective(nn.Module):
     def _imbalance(self, logits: Float[Tensor, "read token expert"]) -> Float[Tensor, ""]:
         """The Switch Transformer's loss (Fedus et al., arXiv 2101.03961): 1 for an even load."""
         n_experts = logits.shape[-1]
-        load = F.one_hot(logits.max(dim=-1).indices, n_experts).to(logits).mean(dim=1)
+        best = logits.max(dim=-1, keepdim=True).indices
+        load = torch.zeros_like(logits).scatter_(-1, best, 1.0).mean(dim=1)
         shares = logits.softmax(dim=-1).mean(dim=1)
         return n_experts * (self.averaged(load) * shares).sum(dim=-1).mean()
 

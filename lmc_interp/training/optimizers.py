@@ -43,7 +43,7 @@ class Optimizers:
 
     def step(self, step: int) -> None:
         """Clip the gradients, update at this step's learning rate, and clear them."""
-        nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip, foreach=True)
+        nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip)
         for optimizer in self.members:
             for group in optimizer.param_groups:
                 group["lr"] = self.recipe.lr_at(step)

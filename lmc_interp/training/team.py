@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor, nn
 
+from lmc_interp.devices import chosen_device
+
 
 class Team:
     """Each process takes an equal share of every batch, and gradients are averaged."""
 
     def __init__(self, device: str | torch.device) -> None:
-        self.device, self.rank, self.size = torch.device(device), 0, 1
-        if self.device.type == "cuda" and not torch.cuda.is_available():
-            raise ValueError("Torch finds no CUDA device here. Train with device='cpu'.")
+        self.device, self.rank, self.size = chosen_device(device), 0, 1
         # An Accelerator is global state, which a notebook's own may not agree with.
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             from accelerate import Accelerator

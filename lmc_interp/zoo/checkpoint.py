@@ -12,6 +12,7 @@ from lmc_interp.architectures.history import History
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.vocabulary import Vocabulary
+from lmc_interp.devices import chosen_device
 from lmc_interp.errors import unknown
 from lmc_interp.zoo import store
 from lmc_interp.zoo.catalogue import model_folders, recipe_files
@@ -26,7 +27,7 @@ def load_checkpoint(
     dtype: torch.dtype = torch.float32,
 ) -> Transformer:
     """`load`, for this library's own models."""
-    folder = _folder_of(source, seed)
+    folder, target = _folder_of(source, seed), chosen_device(device)
     if step is not None:
         if step not in (taken := snapshot_steps(folder)):
             raise unknown(f"snapshot of {source}:", step, taken or ["none were taken"])
@@ -42,7 +43,7 @@ def load_checkpoint(
         raise ValueError(f"{folder / store.MANIFEST} is damaged: {error!r}") from None
     with torch.inference_mode(False):
         weights = {
-            name: _as(weight, dtype).to(device, copy=True) for name, weight in stored.items()
+            name: _as(weight, dtype).to(target, copy=True) for name, weight in stored.items()
         }
         return Transformer(config, kg, weights=weights, history=history)
 

@@ -10,6 +10,7 @@ import torch
 from lmc_interp.descriptions.models import wrap
 from lmc_interp.descriptions.views import is_instance, remember_edits, view_of
 from lmc_interp.descriptions.wrapped import Wrapped
+from lmc_interp.devices import chosen_device
 from lmc_interp.zoo.store import MANIFEST
 
 CONFIG = "config.json"
@@ -31,6 +32,7 @@ def load_pretrained(source: str | Path, device: str | torch.device, dtype: torch
     """The model with its tokenizer, from safetensors and from transformers' own classes alone."""
     from transformers import AutoModelForCausalLM  # Slow to import.
 
+    target = chosen_device(device)
     name = str(Path(source).expanduser()) if Path(source).expanduser().is_dir() else str(source)
     try:
         with torch.inference_mode(False):
@@ -54,7 +56,7 @@ def load_pretrained(source: str | Path, device: str | torch.device, dtype: torch
     if (log := Path(name) / _EDITS).is_file():
         remember_edits(model, tuple(map(tuple, json.loads(log.read_bytes())["edits"])))
     with torch.inference_mode(False):
-        return wrap(model.to(device))
+        return wrap(model.to(target))
 
 
 def save_pretrained(model: Any, folder: Path, overwrite: bool) -> None:

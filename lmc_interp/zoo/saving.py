@@ -33,7 +33,8 @@ def load(
             Hugging Face causal model's folder or hub name, such as "openai-community/gpt2".
         seed: Which run of a shipped model; 0 by default.
         step: The snapshot of a training run that was taken after this many steps.
-        device: Where to put a model's weights.
+        device: Where to put a model's weights, such as "cuda" or "mps"; "auto" takes the
+            accelerator if there is one.
         dtype: What to convert them to.
 
     Returns:
