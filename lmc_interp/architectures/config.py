@@ -6,6 +6,7 @@ from typing import Literal
 from lmc_interp.errors import require_count, unknown
 
 PART_FIELDS = ("memory", "loop")
+MOST_LAYERS, MOST_PARAMETERS = 1000, 10**11
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +66,13 @@ class Config:
                 raise ValueError(f"{name} takes the name that `register` gave it, not {value!r}.")
         if self.d_vocab is not None:
             require_count("d_vocab", self.d_vocab)
+        if self.n_layers > MOST_LAYERS:
+            raise ValueError(f"{self.n_layers:,} layers are past the limit of {MOST_LAYERS:,}.")
+        if self.least_parameters > MOST_PARAMETERS:
+            raise ValueError(
+                f"This config has {self.least_parameters:,} parameters or more, and the limit is "
+                f"{MOST_PARAMETERS:,}."
+            )
         if self.d_model % self.n_heads:
             raise ValueError(f"n_heads ({self.n_heads}) must divide d_model ({self.d_model}).")
         if self.activation not in ("gelu", "gelu_new"):
@@ -84,6 +92,13 @@ class Config:
     def n_layers(self) -> int:
         """The effective depth: each application of a looped layer counts."""
         return self.layers_per_step * self.n_steps
+
+    @property
+    def least_parameters(self) -> int:
+        """A lower bound that needs nothing built: the embeddings, one step and one memory."""
+        step = self.layers_per_step * (4 * self.d_model + 2 * self.d_mlp)
+        memory = 2 * self.n_experts * self.d_expert if self.memory is None else 0
+        return self.d_model * (step + memory + self.n_ctx + (self.d_vocab or 0))
 
     @property
     def d_head(self) -> int:

@@ -20,12 +20,16 @@ class History:
         step: The training steps taken.
         evaluations: The rows of `curve`.
         edits: The facts baked in, as (head, relation, new tail).
+        is_changed: Whether something was baked in, or the steps were changed, after the training.
+        corpus: The hash of the tokens that a language model was trained on.
     """
 
     recipe: Mapping[str, Any] | None = None
     step: int = 0
     evaluations: tuple[Mapping[str, float], ...] = field(default=(), repr=False)
     edits: tuple[tuple[str, str, str], ...] = ()
+    is_changed: bool = False
+    corpus: str | None = None
 
     @property
     def curve(self) -> pd.DataFrame:
@@ -34,8 +38,13 @@ class History:
 
     @property
     def accuracy(self) -> dict[str, Rate]:
-        """Each split's accuracy at the last evaluation."""
-        return rates_in(self.evaluations[-1]) if self.evaluations else {}
+        """Each split's accuracy at the last evaluation. A model that has changed since has none."""
+        return rates_in(self.last_evaluation)
+
+    @property
+    def last_evaluation(self) -> Mapping[str, float]:
+        """The curve's last row, if that is still true of the model."""
+        return self.evaluations[-1] if self.evaluations and not self.is_changed else {}
 
     @property
     def onset(self) -> int | None:

@@ -111,7 +111,7 @@ class Transformer(LensModel):
         return f"Transformer({depth}, {memory}, d_model {config.d_model}, {size:,} parameters)"
 
     def _repr_html_(self) -> str:
-        if not self.history.evaluations or self.kg is None or self.history.edits:
+        if not self.history.accuracy:
             edits = f" with {len(self.history.edits):,} baked edits" if self.history.edits else ""
             return f"<p>{self!r}{edits}</p>"
         scores = {name: [str(rate)] for name, rate in self.history.accuracy.items()}
@@ -248,7 +248,8 @@ class Transformer(LensModel):
             config = replace(config, n_experts=0, memory=None)
             weights = {name: weight for name, weight in weights.items() if ".memory." not in name}
         config = replace(config, n_steps=n_steps)
-        return Transformer(config, self.kg, weights=weights, history=self.history)
+        history = self.history if config == self.config else replace(self.history, is_changed=True)
+        return Transformer(config, self.kg, weights=weights, history=history)
 
     def require_rebuildable(self, action: str) -> None:
         """Refuse a model that its config and its weights would not bring back."""

@@ -9,7 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lmc_interp.data.files import DELIMITERS, TOP_ROWS, decoded
+from lmc_interp.data.delimited import DELIMITERS, TOP_ROWS
+from lmc_interp.data.files import decoded
 
 # Each with the words by which an error names it. Numbers stay the text that they were.
 Records = Iterator[tuple[str, dict[str, Any]]]

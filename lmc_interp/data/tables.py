@@ -84,7 +84,8 @@ def _names(column: pd.Series) -> pd.Series:
     # Names that look the same are the same, whichever program typed their accents and spaces.
     codes, distinct = column.astype("string").fillna("").factorize()
     names = pd.Series(distinct.str.normalize("NFC").str.replace("\xa0", " ").str.strip()[codes])
-    for row in column.index[names.eq("").to_numpy(bool)][:1]:
+    if (is_empty := names.eq("").to_numpy(bool)).any():
+        row = column.index[is_empty][0]
         raise ValueError(
             f"Row {row} has no {column.name}. If pandas read a name such as NA as missing, read "
             "the table with keep_default_na=False."

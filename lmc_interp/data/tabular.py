@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lmc_interp.data.chains import Splitting, as_tokens, split_facts
 from lmc_interp.data.facts import Fact
-from lmc_interp.data.files import read_triples
+from lmc_interp.data.files import SPLIT_FILES, read_split_files, read_triples
 from lmc_interp.data.queries import Queries
 from lmc_interp.data.tables import ROLES, numbered, triple_columns
 from lmc_interp.data.vocabulary import Vocabulary
@@ -50,18 +50,20 @@ class Tabular(ABC):
         encoding: str | None = None,
         **splitting: Any,
     ) -> Self:
-        """Read triples from TSV, CSV, JSON Lines or Parquet, or one of Wang et al.'s folders.
+        """Read triples from TSV, CSV, JSON Lines or Parquet, which may be compressed.
 
         Args:
-            path: The file or folder. A folder brings its own splits.
+            path: The file; a folder with train.txt, valid.txt and test.txt; or one of Wang et
+                al.'s, which brings its own splits.
             columns: The names of the head, relation and tail columns, if they are unusual.
             header: Whether a text table has one. By default the file must make that plain.
             encoding: That of a text file which is in neither UTF-8 nor UTF-16.
             splitting: As for `from_dataframe`.
         """
         path = Path(path).expanduser()
-        if not path.is_dir():
-            table = read_triples(path, columns, header, encoding)
+        if not path.is_dir() or (path / SPLIT_FILES[0]).is_file():
+            read = read_split_files if path.is_dir() else read_triples
+            table = read(path, columns, header, encoding)
             return cls.from_dataframe(table, columns=ROLES, **splitting)
         if Splitting.of(splitting) != Splitting():
             raise ValueError(f"{path} has its own splits, so cannot be split by {splitting}.")

@@ -90,7 +90,8 @@ def _of_native(model: Transformer) -> View:
         description = checked_description(model, model, modules, describe_native, settings=settings)
 
     def with_weights(weights: Weights, edits: BakedEdits) -> Transformer:
-        history = replace(model.history, edits=edits)
+        is_changed = model.history.is_changed or bool(weights)
+        history = replace(model.history, edits=edits, is_changed=is_changed)
         if description.is_trusted:
             own = {**model.copy_weights(), **weights}
             return Transformer(model.config, model.kg, weights=own, history=history)

@@ -21,6 +21,7 @@ from lmc_interp.engine.donors import run_donors
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.passes import Pass
 from lmc_interp.engine.planner import PROGRESS_DELAY_SECONDS, check_variant
+from lmc_interp.engine.result import require_numbers
 from lmc_interp.engine.rows import Rows
 from lmc_interp.engine.running import needs_plain_calls, run_pass, twin_for
 from lmc_interp.engine.sizing import PassSize
@@ -99,6 +100,7 @@ def _written(job: Pass, count: int, choose: Choose, progress: Any) -> Int[Tensor
             job = replace(job, donated=run_donors(job.variants, rows))
         logits, _ = run_pass(replace(job, rows=rows))
         assert logits is not None
+        require_numbers(logits[0], rows.queries)
         if rows.queries.pad >= 0:  # A graph's padding is a token, but one that cannot be fed.
             logits[..., rows.queries.pad] = -torch.inf
         tokens = torch.cat([tokens, choose(logits[0], rows)[:, None].to(tokens)], dim=1)

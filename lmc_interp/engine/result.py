@@ -47,7 +47,7 @@ class Result:
     @cached_property
     def predictions(self) -> Int[Tensor, " query"]:
         """The top token, on the CPU. For a graph's compositions, it is the top entity."""
-        return self.task.predictions(self.queries, self.answer_logits).cpu()
+        return self.task.predictions(self.queries, self._checked_logits).cpu()
 
     @property
     def names(self) -> list[str]:
@@ -70,12 +70,29 @@ class Result:
         if self.continuations and self.later is not None and answers in self.continuations.turns:
             turns = self.continuations.turns[answers][numbers].to(self.later.device)
             later = self.later.gather(1, turns[..., None].expand(-1, -1, 2))
-        return Verdict(self.answer_logits, first, later)
+            require_numbers(later.flatten(start_dim=1), self.queries)
+        return Verdict(self._checked_logits, first, later)
+
+    @cached_property
+    def _checked_logits(self) -> Float[Tensor, "query d_vocab"]:
+        require_numbers(self.answer_logits, self.queries)
+        return self.answer_logits
 
     @property
     def accuracy(self) -> Rate:
         """How many queries get their true answer."""
         return Rate.of(self.correct.numpy())
+
+
+def require_numbers(scores: Float[Tensor, "query n"], queries: Queries) -> None:
+    """Refuse logits that have overflowed, since the top one of those would be token 0."""
+    is_broken = ~(scores.detach().amax(dim=1) < torch.inf)
+    if is_broken.any():
+        query = queries[int(is_broken.byte().argmax())]
+        raise FloatingPointError(
+            f"The logits for {query.longest} are NaN or infinite. An intervention may be too large "
+            "for the model's dtype: make it smaller, or load the model in float32."
+        )
 
 
 def layers_per_query(places: Sequence[Place]) -> int:

@@ -27,7 +27,7 @@ from lmc_interp.engine.variant import PLAIN
 from lmc_interp.interventions.directions import output_directions
 from lmc_interp.interventions.noising import AddNoise, Noise
 from lmc_interp.interventions.reading import Read, donor_queries
-from lmc_interp.interventions.replacing import Donate, Fill, Replace
+from lmc_interp.interventions.replacing import Basis, Donate, Fill, FillRouter, Replace
 from lmc_interp.interventions.sources import Mean, Table, from_cache, from_mean, from_tensor
 from lmc_interp.sites import AXES, FEATURE_AXES, Site, as_site
 
@@ -145,7 +145,7 @@ class Patch(Intervention):
         if isinstance(source, Noise):
             return [AddNoise.of(place, basis, source) for place in places]
         if (tables := self._tables(view, places)) is not None:
-            return [Fill.of(p, basis, table) for p, table in zip(places, tables, strict=True)]
+            return [_fill(view, p, basis, table) for p, table in zip(places, tables, strict=True)]
         if isinstance(source, Read):
             donations = source.donations(view, self.site, places)
         else:
@@ -202,6 +202,15 @@ class Add(Patch):
         if _holds_ids(places_of(view.description, self.site)[0]):
             raise ValueError("Nothing can be added to expert ids; add to 'router' instead.")
         return [replace(action, added=self.scale) for action in self._replacements(view)]
+
+
+def _fill(view: View, place: Place, basis: Basis, table: Table) -> Fill:
+    fill, name = Fill.of(place, basis, table), place.point.name
+    if not name.endswith("router_logits"):
+        return fill
+    ids = view.description.points.get(name.replace("router_logits", "expert_ids"))
+    top_k = view.description.n_experts if ids is None else ids.axes["slot"]
+    return FillRouter(fill.place, basis, table, top_k)
 
 
 def _holds_ids(place: Place) -> bool:

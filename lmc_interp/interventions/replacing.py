@@ -118,8 +118,6 @@ class Fill(Replace):
             values = values.to(finest_dtype(old.device))
         values = values.to(old.device)
         chosen = targets.pick(self.place, values, targets.query % len(values))
-        if self.place.point.name.endswith("router_logits"):  # A softmax over infinities is NaN.
-            return chosen.to(old).nan_to_num(nan=torch.nan)
         return chosen[..., -old.shape[-1] :] if "key" in self.place.axes else chosen
 
     def check(self, queries: Queries) -> None:
@@ -167,3 +165,24 @@ def _check_positions(place: Place, queries: Queries, source: Place, donors: Quer
             f"not line up at {place.site}: {quoted(donors[row % len(donors)].text[0])} and "
             f"{quoted(queries[row].text[0])}. Give the site a single `pos`, or use equal lengths."
         )
+
+
+@dataclass(frozen=True, eq=False)
+class FillRouter(Fill):
+    """A router's logits, where infinities force experts or bar them."""
+
+    top_k: int
+
+    def change(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
+        new = super().change(old, targets, firing)
+        logits = self.place.put(targets.gather(firing.output), new, targets.query)
+        limits = torch.finfo(logits.dtype)
+        if ((logits == limits.max).sum(dim=1) > self.top_k).any():
+            raise ValueError(f"A token has {self.top_k} experts, so no more can be forced.")
+        if (logits == limits.min).all(dim=1).any():
+            raise ValueError("The router is barred from every expert. Use `memory_off` instead.")
+        return new
+
+    def new_values(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
+        # A softmax over infinities is NaN.
+        return super().new_values(old, targets, firing).to(old).nan_to_num(nan=torch.nan)

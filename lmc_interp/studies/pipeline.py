@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from lmc_interp.studies.summaries import over_seeds
 from lmc_interp.studies.tidy import Row, table
 from lmc_interp.training.grid import Executor
 from lmc_interp.zoo.catalogue import zoo_folder
-from lmc_interp.zoo.checkpoint import load_checkpoint, snapshot_steps
+from lmc_interp.zoo.checkpoint import history_fields, load_checkpoint, snapshot_steps
 from lmc_interp.zoo.runs import RECORD, RECORD_FORMAT, Run, find_runs
 
 ONSET_SUFFIX = "-onset"
@@ -89,7 +88,7 @@ def record(run: str | Path, out: str | Path) -> None:
         raise FileNotFoundError(f"{folder} is not a checkpoint in a folder like lmc/seed-0.")
     results = measured(matching[0], found, "cpu")
     fields = dict(zip(("format", "version"), RECORD_FORMAT, strict=True))
-    content = fields | {"history": asdict(matching[0].history), "results": results}
+    content = fields | {"history": history_fields(matching[0].history), "results": results}
     out.mkdir(parents=True, exist_ok=True)
     replace_file(out / RECORD, f"{json.dumps(content)}\n".encode())
 

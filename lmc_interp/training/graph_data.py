@@ -35,6 +35,8 @@ def graph_of(recipe: Recipe) -> KnowledgeGraph:
 class GraphData:
     """Packed batches, and the accuracy of each split."""
 
+    corpus = None
+
     def __init__(self, recipe: Recipe, kg: KnowledgeGraph, team: Team) -> None:
         if team.is_leader and (kg.phi < LEAST_PHI or len(kg.chains["ood"]) < LEAST_OOD_QUERIES):
             summary = kg.summary

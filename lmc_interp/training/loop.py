@@ -1,7 +1,7 @@
 """The training loop."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from lmc_interp.architectures.config import Config
 from lmc_interp.architectures.history import History
 from lmc_interp.architectures.registry import get_config
 from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.atomic import one_writer
 from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.training.gradients import Replayed, backward_of, can_replay
 from lmc_interp.training.graph_data import GraphData, graph_of
@@ -71,8 +72,9 @@ def train(
     folder = None if out is None else Path(out).expanduser()
     if recipe.precision == "auto":
         recipe = recipe.model_copy(update={"precision": _precision(folder, team.device)})
-    with torch.inference_mode(False), torch.enable_grad(), _denormals_flushed():
-        model, optimizers = _start(recipe, config, kg, folder, team.device)
+    alone = one_writer(folder) if folder is not None and team.is_leader else nullcontext()
+    with alone, torch.inference_mode(False), torch.enable_grad(), _denormals_flushed():
+        model, optimizers = _start(recipe, config, kg, data.corpus, folder, team.device)
         if config.has_own_parts:
             data.check_parts(model)
         objective = team.joined(Objective(model, recipe, compile=compile, averaged=team.mean))
@@ -117,15 +119,15 @@ def _start(
     recipe: Recipe,
     config: Config,
     kg: KnowledgeGraph | None,
+    corpus: str | None,
     folder: Path | None,
     device: torch.device,
 ) -> tuple[Transformer, Optimizers]:
     """A new model and optimizers, or those of the checkpoint in the folder."""
     fields = recipe.model_dump(mode="json")
     if folder is None or not (folder / store.MANIFEST).exists():
-        if folder is not None:
-            folder.mkdir(parents=True, exist_ok=True)  # Fail now, not after the first steps.
-        model = Transformer(config, kg, seed=recipe.seed, history=History(fields)).to(device)
+        history = History(fields, corpus=corpus)
+        model = Transformer(config, kg, seed=recipe.seed, history=history).to(device)
         return model, Optimizers(model, recipe)
 
     model, manifest = load_checkpoint(folder, device=device), store.read_manifest(folder)
@@ -137,8 +139,10 @@ def _start(
         for name, value in fields.items()
         if saved.get(name) != value and name not in free
     ]
-    if differences or model.kg != kg or model.config != config or model.history.edits:
-        cause = "; ".join(differences[:3]) or "its graph, config or edits differ"
+    if model.history.corpus not in (None, corpus):  # Release 0.1.0 kept no hash.
+        differences.append("its text was different")
+    if differences or model.kg != kg or model.config != config or model.history.is_changed:
+        cause = "; ".join(differences[:3]) or "its graph or config differs, or it was changed since"
         raise FileExistsError(f"{folder} holds another run: {cause}. Choose a new folder.")
     model.history = replace(model.history, recipe=fields)
     optimizers = Optimizers(model, recipe)

@@ -6,11 +6,12 @@ import tomllib
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from lmc_interp.errors import unknown
 from lmc_interp.zoo.catalogue import recipe_files
 
+MOST_QUERIES = 1_000_000
 _STALE_AFTER = {
     "file": ("entities", "relations", "degree"),
     "files": ("dataset",),
@@ -62,6 +63,12 @@ class Recipe(BaseModel):
     eval_every: int = Field(500, ge=1)
     snapshot_every: int | None = Field(None, ge=1)
 
+    @model_validator(mode="after")
+    def _fits_a_batch(self) -> Recipe:
+        if (count := self.groups * (1 + self.compositions + self.extra_facts)) > MOST_QUERIES:
+            raise ValueError(f"A batch of {count:,} queries is past the limit of {MOST_QUERIES:,}")
+        return self
+
     def lr_at(self, step: int) -> float:
         """The learning rate of a step, counted from 0: warm-up, constant, then linear decay."""
         warm = (step + 1) / max(self.warmup_steps, 1)
@@ -81,7 +88,7 @@ def read_recipe(source: str | Path | Recipe, **changes: Any) -> Recipe:
     try:
         return Recipe(**fields)
     except ValidationError as error:
-        faults = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]
+        faults = [f"{'.'.join(map(str, e['loc'])) or 'groups'}: {e['msg']}" for e in error.errors()]
         raise ValueError(f"The recipe is not valid. {'; '.join(faults)}.") from None
 
 
@@ -110,6 +117,20 @@ def _read_toml(source: str | Path, derived: tuple[Path, ...]) -> dict[str, Any]:
         fields = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"{file} is not a TOML file in UTF-8: {error}") from None
+    _anchor_files(fields, file.parent)
     if "base" not in fields:
         return fields
     return _changed(_read_toml(str(fields.pop("base")), (*derived, file.resolve())), fields)
+
+
+def _anchor_files(fields: dict[str, Any], folder: Path) -> None:
+    """A recipe's data lies beside it, as its base does, or else in the working folder."""
+
+    def found(name: Any) -> Any:
+        return str(folder / name) if isinstance(name, str) and (folder / name).exists() else name
+
+    graph, text = fields.get("graph"), fields.get("text")
+    if isinstance(graph, dict) and "file" in graph:
+        graph["file"] = found(graph["file"])
+    if isinstance(text, dict) and isinstance(text.get("files"), list):
+        text["files"] = [found(name) for name in text["files"]]

@@ -1,5 +1,6 @@
 """Language modelling (Appendix H): its batches and its validation perplexity."""
 
+import hashlib
 import math
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ EVAL_BLOCKS = 256
 class TextData:
     """Documents joined by the end-of-text token, and cut into blocks of the model's context.
 
-    The last documents are held out for validation.
+    The last documents are held out for validation. `corpus` is the hash of all the blocks.
     """
 
     measures = ("perplexity",)
@@ -52,6 +53,11 @@ class TextData:
                 f"validation blocks of {config.n_ctx + 1} tokens, and needs one of each. Raise "
                 "validation_fraction, lower n_ctx, or give more text."
             )
+        digest = hashlib.sha256()
+        for part in parts.values():
+            for rows in part.with_format("numpy").iter(10_000):
+                digest.update(rows["tokens"].astype("<i4").tobytes())
+        self.corpus = digest.hexdigest()
 
     def batch(self, step: int) -> Batch:
         """Random blocks, which depend on the seed and the step alone."""

@@ -1,5 +1,6 @@
 """Models to folders and back. docs/checkpoints.md describes the format."""
 
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,15 @@ from torch import Tensor
 from lmc_interp.architectures.config import PART_FIELDS, Config
 from lmc_interp.architectures.history import History
 from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.atomic import one_writer
 from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.vocabulary import Vocabulary
 from lmc_interp.devices import chosen_device
 from lmc_interp.errors import unknown
 from lmc_interp.zoo import store
 from lmc_interp.zoo.catalogue import model_folders, recipe_files
+
+_OPTIONAL_KEYS = ("is_changed", "corpus")
 
 
 def load_checkpoint(
@@ -41,6 +45,8 @@ def load_checkpoint(
         stored = store.read_part(folder, manifest, "weights")
     except (KeyError, TypeError) as error:
         raise ValueError(f"{folder / store.MANIFEST} is damaged: {error!r}") from None
+    if config.least_parameters > sum(weight.numel() for weight in stored.values()):
+        raise ValueError(f"{folder / store.MANIFEST} is damaged: its config outgrows its weights.")
     with torch.inference_mode(False):
         weights = {
             name: _as(weight, dtype).to(target, copy=True) for name, weight in stored.items()
@@ -63,7 +69,7 @@ def write_model(
     fields: dict[str, Any] = {
         "version": version,
         "config": config,
-        "history": asdict(model.history),
+        "history": history_fields(model.history),
     }
     own = model.stored_weights()
     weights = {name: _as(weight, dtype) for name, weight in own.items()}
@@ -77,6 +83,27 @@ def write_model(
     if optimizer is not None:
         parts["optimizer"] = optimizer
     store.write(folder, fields, parts, overwrite=overwrite)
+
+
+def save_checkpoint(
+    model: Transformer, folder: Path, *, dtype: torch.dtype | None, overwrite: bool
+) -> None:
+    """`write_model`, after which the folder keeps only the snapshots of this model's own run."""
+    with one_writer(folder):
+        write_model(model, folder, dtype=dtype, overwrite=overwrite)
+        for step in snapshot_steps(folder) if overwrite else ():
+            if not _led_to(model.history, snapshot_folder(folder, step)):
+                store.remove(snapshot_folder(folder, step))
+
+
+def _led_to(history: History, snapshot: Path) -> bool:
+    """Whether a snapshot is from this history's training. As text, NaN equals NaN."""
+    try:
+        theirs = store.read_manifest(snapshot)["history"]["evaluations"]
+    except (ValueError, KeyError):
+        return False
+    shared = min(len(theirs), len(history.evaluations))
+    return shared > 0 and json.dumps(theirs[:shared]) == json.dumps(history.evaluations[:shared])
 
 
 def _config_fields(version: int) -> list[str]:
@@ -135,7 +162,20 @@ def _graph_from(folder: Path, manifest: dict[str, Any]) -> KnowledgeGraph:
     return KnowledgeGraph(vocab, tables["triples"].long(), tables["is_ood"], chains)
 
 
+def history_fields(history: History) -> dict[str, Any]:
+    """A history for a manifest, without the optional keys that it has no use for."""
+    fields = asdict(history)
+    return {key: value for key, value in fields.items() if value or key not in _OPTIONAL_KEYS}
+
+
 def history_from(fields: dict[str, Any]) -> History:
     """The history in a manifest."""
     edits = tuple(map(tuple, fields["edits"]))
-    return History(fields["recipe"], fields["step"], tuple(fields["evaluations"]), edits)
+    return History(
+        fields["recipe"],
+        fields["step"],
+        tuple(fields["evaluations"]),
+        edits,
+        is_changed=fields.get("is_changed", bool(edits)),
+        corpus=fields.get("corpus"),
+    )

@@ -13,8 +13,8 @@ from lmc_interp.editing.report import Perplexity, Report
 from lmc_interp.interventions.deltas import Origin, Terms
 from lmc_interp.zoo import store
 
-EDIT = store.Format("edit", "edit.json", "lmc_interp edit", versions=(1,))
-REPORT = store.Format("report", "report.json", "lmc_interp report", versions=(1,))
+EDIT = store.Format("edit", "edit.json", "lmc_interp edit", versions=(1,), parts=("terms", "dense"))
+REPORT = store.Format("report", "report.json", "lmc_interp report", versions=(1,), parts=("rows",))
 
 _OF_TERMS = ("layers", "experts", "keys", "values")
 _OF_EDITS = ("owners", "strengths", "succeeded")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lmc_interp.atomic import one_writer
 from lmc_interp.descriptions.models import wrap
 from lmc_interp.descriptions.views import is_instance, remember_edits, view_of
 from lmc_interp.descriptions.wrapped import Wrapped
@@ -68,12 +69,11 @@ def save_pretrained(model: Any, folder: Path, overwrite: bool) -> None:
             "Of other libraries' models, only Hugging Face's are saved. Bake an edit into one of "
             "those, or save the edit itself."
         )
-    if (folder / CONFIG).exists() and not overwrite:
-        raise FileExistsError(
-            f"{folder} holds a model. Choose a new folder, or pass overwrite=True."
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
+    with one_writer(folder), TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
+        if (folder / CONFIG).exists() and not overwrite:
+            raise FileExistsError(
+                f"{folder} holds a model. Choose a new folder, or pass overwrite=True."
+            )
         inner.save_pretrained(partial)
         if (tokenizer := view.task.vocabulary.tokenizer) is not None:
             tokenizer.save_pretrained(partial)

@@ -73,7 +73,7 @@ def models(folder: str | Path | None = None) -> pd.DataFrame:
     rows = []
     for run in find_runs(folder):
         history = run.history
-        last = history.evaluations[-1] if history.evaluations else {}
+        last = history.last_evaluation
         rows.append(
             {"name": run.name, "seed": run.seed, "weights": run.has_weights, "steps": history.step}
             | {name: rate.value for name, rate in history.accuracy.items()}

@@ -10,7 +10,7 @@ from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.report import Report
 from lmc_interp.zoo import store
 from lmc_interp.zoo.catalogue import model_folders
-from lmc_interp.zoo.checkpoint import load_checkpoint, write_model
+from lmc_interp.zoo.checkpoint import load_checkpoint, save_checkpoint
 from lmc_interp.zoo.edits import EDIT, REPORT, load_edit, load_report, save_edit, save_report
 from lmc_interp.zoo.pretrained import CONFIG, is_pretrained, load_pretrained, save_pretrained
 
@@ -69,14 +69,15 @@ def save(
             are not saved: `bake` an edit or a lesion to keep it.
         folder: Made if need be. Other files in it are left alone.
         dtype: What to store the weights of one of our models as; by default, what they are.
-        overwrite: Replace a different one in that folder, which is otherwise an error.
+        overwrite: Replace a different one in that folder, which is otherwise an error. The
+            snapshots of another run go with it.
     """
     if isinstance(model, str | Path):
         raise TypeError("Expected a model, an edit or a report, and then a folder.")
     path = Path(folder).expanduser()
     if isinstance(model, Transformer):
         _require_no_other_kind(path, store.MANIFEST, (EDIT.manifest, REPORT.manifest))
-        write_model(model, path, dtype=dtype, overwrite=overwrite)
+        save_checkpoint(model, path, dtype=dtype, overwrite=overwrite)
     elif dtype is not None:
         raise ValueError("`dtype` is for this library's own models. Convert others before saving.")
     elif isinstance(model, Edit | Edits):

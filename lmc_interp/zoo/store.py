@@ -7,7 +7,7 @@ whenever a save is cut short, the manifest in the folder describes a whole check
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from lmc_interp.atomic import replace_file
+from lmc_interp.atomic import one_writer, replace_file
 
 Tensors = Mapping[str, Tensor]
 
@@ -28,10 +28,21 @@ class Format:
     manifest: str
     name: str
     versions: tuple[int, ...]
+    parts: tuple[str, ...]
+
+
+class Damaged(ValueError):
+    """A manifest cannot be read."""
 
 
 # Version 2 names a user's parts. Releases that know only version 1 would ignore those.
-CHECKPOINT = Format("checkpoint", "checkpoint.json", "lmc_interp", versions=(1, 2))
+CHECKPOINT = Format(
+    "checkpoint",
+    "checkpoint.json",
+    "lmc_interp",
+    versions=(1, 2),
+    parts=("weights", "graph", "optimizer"),
+)
 MANIFEST = CHECKPOINT.manifest
 
 _PART_FILE = re.compile(r"[a-z]+-[0-9a-f]{16}\.(safetensors|parquet)")
@@ -49,17 +60,42 @@ def write(
     contents = {part: _content(given) for part, given in parts.items()}
     files = {part: _file_name(part, content) for part, content in contents.items()}
     text = json.dumps({"format": kind.name, **fields, "files": files}, indent=1)
-    replaced = read_manifest(folder, kind) if (folder / kind.manifest).exists() else None
-    if replaced not in (None, json.loads(text)) and not overwrite:
-        raise FileExistsError(
-            f"{folder} holds another {kind.noun}. Choose a new folder, or pass overwrite=True."
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    for part, content in contents.items():
-        replace_file(folder / files[part], content)
-    replace_file(folder / kind.manifest, f"{text}\n".encode())
-    for name in set(replaced["files"].values() if replaced else ()) - set(files.values()):
-        (folder / name).unlink(missing_ok=True)
+    with one_writer(folder):
+        replaced = _manifest_to_replace(folder, kind, overwrite)
+        if replaced is not None and json.dumps(replaced, indent=1) != text and not overwrite:
+            raise FileExistsError(
+                f"{folder} holds another {kind.noun}. Choose a new folder, or pass overwrite=True."
+            )
+        for part, content in contents.items():
+            replace_file(folder / files[part], content)
+        replace_file(folder / kind.manifest, f"{text}\n".encode())
+        _remove_parts(folder, kind, but=files.values())
+
+
+def remove(folder: Path, kind: Format = CHECKPOINT) -> None:
+    """Delete what `write` put in a folder, and the folder too if nothing else is in it."""
+    (folder / kind.manifest).unlink()
+    _remove_parts(folder, kind)
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def _manifest_to_replace(folder: Path, kind: Format, overwrite: bool) -> dict[str, Any] | None:
+    """A damaged one may be overwritten, but never another program's, or a newer release's."""
+    try:
+        return read_manifest(folder, kind) if (folder / kind.manifest).exists() else None
+    except Damaged:
+        if overwrite:
+            return None
+        raise
+
+
+def _remove_parts(folder: Path, kind: Format, but: Collection[str] = ()) -> None:
+    """Those of the manifest that was replaced, and any that a killed save has left."""
+    for file in folder.iterdir():
+        is_ours = _PART_FILE.fullmatch(file.name) and file.name.partition("-")[0] in kind.parts
+        if is_ours and file.name not in but:
+            file.unlink()
 
 
 def read_manifest(folder: Path, kind: Format = CHECKPOINT) -> dict[str, Any]:
@@ -70,7 +106,7 @@ def read_manifest(folder: Path, kind: Format = CHECKPOINT) -> dict[str, Any]:
     try:
         manifest = json.loads(file.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{file} is truncated or damaged: {error}") from None
+        raise Damaged(f"{file} is truncated or damaged: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != kind.name:
         raise ValueError(f"{file} was not written by lmc_interp.")
     if manifest.get("version") not in kind.versions:
@@ -80,7 +116,7 @@ def read_manifest(folder: Path, kind: Format = CHECKPOINT) -> dict[str, Any]:
         )
     files = manifest.get("files")
     if not isinstance(files, dict) or not all(_PART_FILE.fullmatch(str(f)) for f in files.values()):
-        raise ValueError(f"{file} is damaged: it does not list its tensor files.")
+        raise Damaged(f"{file} is damaged: it does not list its tensor files.")
     return manifest
 
 

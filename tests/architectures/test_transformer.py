@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import lmc_interp as li
+from lmc_interp.architectures import kernels
 from tests.helpers import close, differ, last_logits, lively, tiny_config
 from tests.reference import reference_logits
 
@@ -134,3 +135,13 @@ def test_a_loop_runs_for_other_numbers_of_steps(lmc, n_steps):
 def test_bad_input_names_its_cause(lmc, call, message):
     with pytest.raises(ValueError, match=message):
         call(lmc)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_fast_product_takes_a_strided_bias_and_carries_tangents(monkeypatch):
+    monkeypatch.setattr(kernels, "_HAS_ONEDNN", torch.backends.mkldnn.is_available())
+    x, weight, bias = torch.randn(256, 256), torch.randn(256, 256), torch.randn(256, 2)[:, 0]
+    with torch.no_grad():
+        close(kernels.affine(x, weight, bias), x @ weight.T + bias, atol=1e-3)
+        _, tangent = torch.func.jvp(lambda x: kernels.affine(x, weight), (x,), (x,))
+    close(tangent, x @ weight.T, atol=1e-3)

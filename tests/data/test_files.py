@@ -1,3 +1,4 @@
+import csv
 import json
 from unicodedata import normalize
 
@@ -54,6 +55,10 @@ def test_names_stay_text():
         CSV + CSV,
         normalize("NFD", CSV).replace("New York", "New\xa0York", 1),
         TSV.replace("\t", " \t "),
+        TSV.replace("Paris, Texas", '"Paris, Texas"'),
+        FRAME.to_csv(sep="\t", index=False, quoting=csv.QUOTE_ALL),
+        "head\trelation\ttail\n" + FRAME.to_csv(sep="\t", index=False, header=False, quoting=1),
+        "| Who | How | What |\n|---|:-:|--|\n" + "".join(f"| {' | '.join(t)} |\n" for t in TRIPLES),
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
@@ -84,6 +89,25 @@ def test_an_unusual_header_is_never_a_fact(tmp_path):
 def test_quotes_in_an_unquoted_tsv_stay(tmp_path):
     graph = read(tmp_path, TSV + '"Weird Al" Y\tlikes\tNA\n')
     assert Fact('"Weird Al" Y', "likes", "NA") in graph.facts
+    graph = read(tmp_path, TSV + 'NA\tlikes\t"Heroes"\nNA\tlikes\tHeroes\n')
+    assert {'"Heroes"', "Heroes"} <= {fact.tail for fact in graph.facts}
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz"])
+def test_a_compressed_file_is_read(tmp_path, suffix):
+    FRAME.to_csv(table := tmp_path / f"facts.csv{suffix}", index=False)
+    FRAME.to_json(lines := tmp_path / f"facts.jsonl{suffix}", orient="records", lines=True)
+    assert KnowledgeGraph.from_file(table) == KnowledgeGraph.from_file(lines) == GRAPH
+    table.write_bytes(table.read_bytes()[:-9])
+    with pytest.raises(ValueError, match=r"facts\.csv"):
+        KnowledgeGraph.from_file(table)
+
+
+def test_a_folder_of_train_valid_and_test_gives_all_their_facts(tmp_path):
+    lines = TSV.splitlines()
+    for name, part in (("train", lines[:3]), ("valid", lines[3:4]), ("test", lines[4:])):
+        (tmp_path / f"{name}.txt").write_text("\n".join(part), encoding="utf-8")
+    assert KnowledgeGraph.from_file(tmp_path) == GRAPH
 
 
 def test_numbers_may_name_both_entities_and_relations(tmp_path):
@@ -101,6 +125,9 @@ def test_numbers_may_name_both_entities_and_relations(tmp_path):
         (CSV + '"a,likes,b\nc,likes,d\n', {}, "Line 7 has a stray quote"),
         (TSV.replace("\n", "\t1\n"), {}, "Line 1 has 4 values"),
         ("a,likes,b\n" + CSV, {}, "Line 1 looks like a fact"),
+        ("a;r;b\nc;r;d\n" + CSV, {}, "Line 1 looks like a fact"),
+        ("Facts\na,r,b\n" + TSV, {}, "Line 2 looks like a fact"),
+        ('<a>\t<r>\t<b> .\n<b>\t<r>\t"c"@en .\n', {}, "Line 1 ends as in N-Triples"),
         ("entity,link,value\ncat,isa,entity\n", {}, "could be a header"),
         ("item,type,value\ncat,type,animal\n", {}, "could be a header"),
         ("x,y,z\na,r,b\nx,y,z\nc,r,d\n", {}, "could be a header"),

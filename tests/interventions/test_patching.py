@@ -141,3 +141,20 @@ def test_suppressing_and_forcing_an_expert(lmc, pairs):
 def test_bad_patches_name_their_cause(lmc, pairs, make, message):
     with pytest.raises(ValueError, match=message):
         li.run(lmc, pairs.recipient, make(lmc, pairs))
+
+
+def test_a_routing_that_cannot_be_is_refused(lmc, pairs):
+    for too_many in ([li.force([1, 2, 3])], [li.force([1, 2]), li.force(3)]):
+        with pytest.raises(ValueError, match="no more can be forced"):
+            li.run(lmc, pairs.donor, *too_many)
+    with pytest.raises(ValueError, match="barred from every expert"):
+        li.run(lmc, pairs.donor, li.suppress(range(5), reroute=True))
+
+
+def test_logits_that_overflow_are_no_answer(pairs, lmc):
+    model, huge = lmc.half(), li.patch(Site("resid", layer=3), 1e6)
+    for metric in (li.correct(), li.probability()):
+        with pytest.raises(FloatingPointError, match="NaN or infinite"):
+            li.score(model, pairs.donor, huge, metric=metric)
+    with pytest.raises(FloatingPointError, match="NaN or infinite"):
+        li.generate(model, pairs.donor, huge, max_new_tokens=1)

@@ -44,6 +44,15 @@ def test_the_perplexity_is_that_of_the_held_out_documents(capsys):
     assert perplexity < 20  # It starts at 50,257.
 
 
+def test_a_run_knows_its_text_by_content(tmp_path):
+    options = {"text": {"files": ["corpus/train.txt"]}, "steps": 1, "progress": False}
+    for _ in ("trained", "found finished"):
+        li.train("tiny.toml", "run", **options)
+    (tmp_path / "corpus/train.txt").write_text("\n".join(LINES).replace("cow", "hen"))
+    with pytest.raises(FileExistsError, match="its text was different"):
+        li.train("tiny.toml", "run", **options)
+
+
 @pytest.mark.parametrize("content", [b"", "café".encode("cp1252"), "cow".encode("utf-16")])
 def test_a_file_that_cannot_be_read_is_named(tmp_path, content):
     (tmp_path / "saved.txt").write_bytes(content)

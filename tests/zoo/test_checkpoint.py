@@ -58,7 +58,7 @@ def test_saving_keeps_other_files_and_other_checkpoints(lmc, loop, tmp_path):
     li.save(loop, tmp_path, overwrite=True)
     assert reloaded(tmp_path).config == loop.config
     assert {name: (tmp_path / name).read_text() for name in others} == others
-    assert len(list(tmp_path.iterdir())) == len(others) + 3
+    assert len(list(tmp_path.glob("[!.]*"))) == len(others) + 3
 
 
 def test_a_foreign_manifest_is_never_replaced(lmc, tmp_path):
