@@ -3,6 +3,7 @@
 import atexit
 import os
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +18,13 @@ class Team:
         self.device, self.rank, self.size = chosen_device(device), 0, 1
         # An Accelerator is global state, which a notebook's own may not agree with.
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            from accelerate import Accelerator
+            from accelerate import Accelerator, InitProcessGroupKwargs
 
-            self._accelerator = Accelerator(cpu=self.device.type == "cpu", mixed_precision="no")
+            # The others wait while the leader tokenises a corpus, which can take hours.
+            patience = InitProcessGroupKwargs(timeout=timedelta(days=1))
+            self._accelerator = Accelerator(
+                cpu=self.device.type == "cpu", mixed_precision="no", kwargs_handlers=[patience]
+            )
             self.device, self.size = self._accelerator.device, self._accelerator.num_processes
             self.rank = self._accelerator.process_index
             # Left open, the group's threads can abort the process as it exits.
