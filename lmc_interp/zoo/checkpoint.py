@@ -89,8 +89,8 @@ def save_checkpoint(
     model: Transformer, folder: Path, *, dtype: torch.dtype | None, overwrite: bool
 ) -> None:
     """`write_model`, after which the folder keeps only the snapshots of this model's own run."""
+    write_model(model, folder, dtype=dtype, overwrite=overwrite)
     with one_writer(folder):
-        write_model(model, folder, dtype=dtype, overwrite=overwrite)
         for step in snapshot_steps(folder) if overwrite else ():
             if not _led_to(model.history, snapshot_folder(folder, step)):
                 store.remove(snapshot_folder(folder, step))

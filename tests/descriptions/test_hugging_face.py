@@ -106,7 +106,7 @@ def test_the_editors_and_propagation(llama, tmp_path):
         li.edit_row(llama, FACT, to="w41"),
         li.edit_whitened(llama, FACT, to="w41", preserve=texts),
         li.edit_rome(
-            llama, FACT, to="w41", corpus=texts, cache=tmp_path, key_at=Site("mlp", layer=0)
+            llama, FACT, to="w41", corpus=texts, cache=tmp_path, key_at=Site("mlp", layer=2, pos=-1)
         ),
     ):
         assert li.run(llama, FACT.query, edit).names == ["w41"] != li.run(llama, FACT.query).names
