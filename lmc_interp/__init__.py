@@ -1,8 +1,5 @@
 """Locate, patch and edit facts in looped and memory-augmented transformers."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
 from lmc_interp import plot
 from lmc_interp.architectures.config import Config
 from lmc_interp.architectures.export import to_bridge
@@ -73,10 +70,8 @@ from lmc_interp.training.loop import train
 from lmc_interp.training.recipe import Recipe
 from lmc_interp.zoo.runs import models
 from lmc_interp.zoo.saving import load, save
-
-if TYPE_CHECKING:
-    from lmc_interp import studies
-    from lmc_interp.widget import explore
+lazy import lmc_interp.studies as studies
+lazy from lmc_interp.widget import explore
 
 __all__ = [
     "ALL",
@@ -178,12 +173,3 @@ __all__ = [
     "train_grid",
     "wrap",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    # SciPy and ipywidgets are slow to import.
-    if name == "studies":
-        return import_module("lmc_interp.studies")
-    if name == "explore":
-        return import_module("lmc_interp.widget").explore
-    raise AttributeError(f"module 'lmc_interp' has no attribute {name!r}")

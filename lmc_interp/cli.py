@@ -23,6 +23,8 @@ from lmc_interp.localization.keys import key_site
 from lmc_interp.training.grid import train_grid
 from lmc_interp.zoo.checkpoint import load_checkpoint
 from lmc_interp.zoo.saving import load, save
+lazy from lmc_interp.studies import reproduce
+lazy from lmc_interp.studies.edits import edit_report
 
 _USERS_ERRORS = (ValueError, OSError, FloatingPointError, NotImplementedError)
 
@@ -129,8 +131,6 @@ def _train(options: argparse.Namespace, executor: Executor | None) -> None:
             print(f"{split:>7}: {rate}")
         print(f"  onset: {'not reached' if onset is None else f'step {onset:,}'}")
         if options.edit_study:
-            from lmc_interp.studies.edits import edit_report  # SciPy is slow to import.
-
             report = edit_report(model)
             report.summary.to_csv(folder / "edit-study.csv", index_label="measure")
             print(report)
@@ -165,8 +165,6 @@ def _edit(options: argparse.Namespace, _: Executor | None) -> None:
 
 
 def _reproduce(options: argparse.Namespace, executor: Executor | None) -> None:
-    from lmc_interp.studies import reproduce  # SciPy is slow to import.
-
     tables = reproduce(
         options.out,
         options.runs,

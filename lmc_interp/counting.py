@@ -1,19 +1,15 @@
 """Rates that keep their counts, and gates that say what they left out."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Int
 from numpy.typing import ArrayLike
-
-if TYPE_CHECKING:
-    import xarray as xr
+lazy import xarray as xr
+lazy from scipy import stats
 
 
 @dataclass(frozen=True)
@@ -53,8 +49,6 @@ class Rate:
     @cached_property
     def interval(self) -> tuple[float, float]:
         """The 95% interval, by a bootstrap over clusters if there are any, else Wilson's."""
-        from scipy import stats  # Slow to import.
-
         if not self.total:
             return float("nan"), float("nan")
         trials = self.total if self.clusters is None else self.clusters.shape[1]

@@ -1,7 +1,5 @@
 """Addresses of activations."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace

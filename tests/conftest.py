@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import lmc_interp as li
+from tests import shape_checks
 from tests.helpers import CELLS, GPT2, lively, tiny_config, tiny_graph
 
 torch.set_num_threads(1)  # The tests run in two processes.
+shape_checks.install()
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ class Cache(ActivationCache):
     model: Any
 
     @classmethod
-    def of(cls, plain: ActivationCache, model: Any) -> "Cache":
+    def of(cls, plain: ActivationCache, model: Any) -> Cache:
         """The same activations as TransformerLens's own cache holds."""
         cache = cls(plain.cache_dict, model, plain.has_batch_dim)
         cache.input_ids = plain.input_ids
@@ -35,7 +35,7 @@ class Cache(ActivationCache):
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and self._own_name(key) in self.cache_dict
 
-    def apply_slice_to_batch_dim(self, batch_slice: Any) -> "Cache":
+    def apply_slice_to_batch_dim(self, batch_slice: Any) -> Cache:
         return Cache.of(super().apply_slice_to_batch_dim(batch_slice), self.model)
 
     def get_full_resid_decomposition(

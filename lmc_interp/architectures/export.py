@@ -1,14 +1,11 @@
 """Export to a `TransformerBridge`, for the few TransformerLens tools that insist on one."""
 
-from __future__ import annotations
-
 from copy import deepcopy
-from typing import TYPE_CHECKING
+
+lazy from transformer_lens.model_bridge import TransformerBridge
 
 from lmc_interp.architectures.transformer import Transformer
-
-if TYPE_CHECKING:
-    from transformer_lens.model_bridge import TransformerBridge
+lazy from lmc_interp.architectures.bridge import Adapter, Bridge
 
 # The adapter's name in the entry-point group `transformer_lens.architectures`.
 ARCHITECTURE = "LMCTransformer"
@@ -16,8 +13,6 @@ ARCHITECTURE = "LMCTransformer"
 
 def to_bridge(model: Transformer) -> TransformerBridge:
     """A `TransformerBridge` around a copy of the model. It takes token ids, and is slower."""
-    from lmc_interp.architectures.bridge import Adapter, Bridge  # Slow to import.
-
     model.require_rebuildable("exported")
     cfg = deepcopy(model.cfg)
     cfg.architecture = ARCHITECTURE

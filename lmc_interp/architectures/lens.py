@@ -23,7 +23,7 @@ _BLOCK_WEIGHTS = {
 
 
 def _stacked(part: str, weight: str) -> Any:
-    def stack(model: "LensModel") -> Tensor:
+    def stack(model: LensModel) -> Tensor:
         return torch.stack([getattr(getattr(block, part), weight) for block in model.blocks])
 
     return property(stack, doc=f"A copy of every block's `{part}.{weight}`, stacked by layer.")

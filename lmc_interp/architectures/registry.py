@@ -1,13 +1,11 @@
 """Names for configs, and for the memories and loops that users write."""
 
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from lmc_interp.architectures.config import Config
 from lmc_interp.architectures.parts import Loop, Memory
 from lmc_interp.errors import unknown
-
-Part = TypeVar("Part", Memory, Loop)
 
 _CONFIGS: dict[str, Config] = {}
 _PARTS: dict[str, Any] = {}
@@ -41,7 +39,7 @@ def get_config(name: str, **changes: object) -> Config:
     return replace(_CONFIGS[name], **changes)  # type: ignore[arg-type]
 
 
-def get_part(name: str, base: type[Part]) -> type[Part]:
+def get_part[Part: (Memory, Loop)](name: str, base: type[Part]) -> type[Part]:
     """The registered memory or loop of that name. Nothing is imported to find it."""
     registered = {known: part for known, part in _PARTS.items() if issubclass(part, base)}
     if name not in registered:

@@ -1,7 +1,5 @@
 """The transformer that Dense, Loop, Dense+Mem and LMC all are."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Answers as tokens. A query may have several right ones, each of any length."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """A knowledge graph and its splits."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """Batches of queries, and pairs of them for interchange experiments."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Positions by name, which may be others in each query."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NoReturn

@@ -1,17 +1,16 @@
 """A graph from tables and files, and back to datasets."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Int
 from torch import Tensor
+lazy import datasets
 
 from lmc_interp.data.chains import Splitting, as_tokens, split_facts
 from lmc_interp.data.facts import Fact
@@ -20,9 +19,6 @@ from lmc_interp.data.queries import Queries
 from lmc_interp.data.tables import ROLES, numbered, triple_columns
 from lmc_interp.data.vocabulary import Vocabulary
 from lmc_interp.data.wang import read_wang
-
-if TYPE_CHECKING:
-    import datasets
 
 
 class Tabular(ABC):
@@ -110,8 +106,6 @@ class Tabular(ABC):
 
     def to_datasets(self) -> datasets.DatasetDict:
         """Every split as a dataset with the columns "head", "relations" and "answer"."""
-        import datasets  # Slow to import.
-
         names, text = np.array(self.vocab.names, dtype=object), datasets.Value("string")
         features = datasets.Features(head=text, relations=datasets.List(text), answer=text)
         exported = datasets.DatasetDict()

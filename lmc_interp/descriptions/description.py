@@ -1,7 +1,5 @@
 """What the engine knows of a model. It holds names and sizes, and no module or tensor."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import nn
+lazy from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
+lazy from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
 
 from lmc_interp.descriptions.description import Description
 from lmc_interp.descriptions.layer_parts import guessed_parts, listed_layers, mapped_parts
@@ -46,10 +48,6 @@ def describe_hugging_face(model: Any) -> Description:
 
 def _mapped_stacks(model: nn.Module) -> dict[str, Any]:
     """The adapter's entry for each list of layers, by its path. Empty without an adapter."""
-    # Slow to import.
-    from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
-    from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
-
     for name in (kind.__name__ for kind in type(model).__mro__):
         if name in SUPPORTED_ARCHITECTURES:
             cfg = build_bridge_config_from_hf(deepcopy(model.config), name, name, torch.float32)

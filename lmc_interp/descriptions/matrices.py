@@ -1,7 +1,5 @@
 """A value matrix in any of its forms, seen as experts: an MLP is one expert with all the weight."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
+lazy from transformers import DynamicCache
 
 from lmc_interp.descriptions.attaching import first_of
 from lmc_interp.descriptions.description import (
@@ -56,8 +57,6 @@ def cache_maker(model: Any) -> Callable[[], Any] | None:
     """Hugging Face's cache of keys and values, for a model that takes one."""
     if "past_key_values" not in signature(type(model).forward).parameters:
         return None
-    from transformers import DynamicCache  # Slow to import.
-
     return partial(DynamicCache, config=getattr(model, "config", None))
 
 

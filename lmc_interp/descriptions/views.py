@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
+lazy from transformers import AutoTokenizer
 
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.descriptions.bridge import describe_bridge, encode_as_bridge, root_of_bridge
@@ -69,8 +70,6 @@ def is_instance(model: Any, package: str, name: str) -> bool:
 
 def own_tokenizer(model: Any) -> Any:
     """The tokenizer that lies where a Hugging Face model came from, or None."""
-    from transformers import AutoTokenizer  # Slow to import.
-
     if model not in _TOKENIZERS:
         name, found = model.name_or_path, None
         with suppress(OSError, ValueError):

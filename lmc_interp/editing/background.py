@@ -1,7 +1,5 @@
 """Statistics of the text on which a language model should stay as it is, and their cache."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Facts to edit in a language model, with the prompts that test each edit."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass

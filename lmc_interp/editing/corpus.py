@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import cached_assets_path
+lazy import datasets
 
 from lmc_interp.atomic import replace_file
 from lmc_interp.data.files import decoded
@@ -88,8 +89,6 @@ def _documents(corpus: Corpus) -> Iterable[Any]:
     path = Path(corpus).expanduser()
     if path.suffix.lower() not in _TABLES and (path.is_file() or path.suffix == ".txt"):
         return io.StringIO(decoded(path.read_bytes()), newline=None)
-    import datasets  # Slow to import.
-
     if kind := _TABLES.get(path.suffix.lower()):
         return datasets.load_dataset(kind, data_files=str(path), split="train", streaming=True)
     name, _, config = (str(corpus), "", "") if path.exists() else str(corpus).partition(":")

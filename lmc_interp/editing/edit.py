@@ -1,7 +1,5 @@
 """Edits as values: one that acts, and a collection of alternatives."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, overload

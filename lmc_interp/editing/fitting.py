@@ -4,8 +4,6 @@ Many facts are fitted in one batch, each with a value and a loss of its own. A s
 what follows the key, and only for the facts that are not done.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import log

@@ -1,7 +1,5 @@
 """The token at which a new answer parts from the old one, which a write has to change."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,7 +1,5 @@
 """Whether an edit carries through compositions, and what else it moves (Appendix C.3)."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 

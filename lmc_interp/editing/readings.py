@@ -1,7 +1,5 @@
 """What the wordings of some facts show to the matrices that an edit writes to."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

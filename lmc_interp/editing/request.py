@@ -1,7 +1,5 @@
 """Which facts are to get which tails."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -6,8 +6,6 @@ change that disturbs the least. `Method` has what our default, MEMIT and AlphaEd
 arXiv 2410.02355) do differently.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 

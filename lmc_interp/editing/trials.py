@@ -1,7 +1,5 @@
 """The queries that `propagation` asks, with the reasons to leave some of them out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce

@@ -1,7 +1,5 @@
 """Each fact's prompt in several contexts, so that an edit does not hang on one of them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile

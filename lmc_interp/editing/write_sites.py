@@ -1,7 +1,5 @@
 """Which matrices a joint edit writes to."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -6,17 +6,16 @@ slope over the gate. One step takes the slope at 0, which a single backward pass
 at once. More steps take it at points between 0 and 1.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
+lazy import xarray as xr
 
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.descriptions.description import Point
@@ -34,9 +33,6 @@ from lmc_interp.engine.rows import Rows
 from lmc_interp.engine.variant import Variant
 from lmc_interp.errors import require_count
 from lmc_interp.sites import FEATURE_AXES
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 # Cells that differ only in these lie side by side in one activation, and open their gates together.
 _WITHIN_A_LAYER = ("pos", *FEATURE_AXES)

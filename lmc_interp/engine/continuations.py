@@ -4,8 +4,6 @@ Each later token is then judged given the right ones before it. If each is the t
 answer is just what greedy generation would give.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Activations that an action needs from another run."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 

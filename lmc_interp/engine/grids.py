@@ -1,18 +1,17 @@
 """The axes of a sweep, and the labelled grid that it gives."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import product
 from math import prod
 from numbers import Integral, Number
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+lazy import xarray as xr
 
 from lmc_interp.data.queries import Queries
 from lmc_interp.data.spans import QUERY
@@ -21,9 +20,6 @@ from lmc_interp.engine.intervention import Intervention, flatten
 from lmc_interp.engine.measuring import MetricLike, named_metrics
 from lmc_interp.engine.resolve import feature_sizes, layers_with, places_of, steps_with
 from lmc_interp.sites import ALL, All, Site
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 Axis = All | Iterable[Any] | Mapping[Any, Any]
 Varied = Intervention | Callable[..., Any]
@@ -96,8 +92,6 @@ def as_grid(
         of_positions: Whether the labels of "pos" are positions. A query is then NaN at those that
             it lacks, and text gets its tokens as a coordinate.
     """
-    import xarray as xr  # Slow to import.
-
     names = list(named_metrics(metric))
     coords = {"metric": names, **labels, "query": queries.text}
     shaped = values.reshape([len(axis) for axis in coords.values()]).numpy()
@@ -115,8 +109,6 @@ def lists_positions(over: Mapping[str, Axis], axes: Axes) -> bool:
 
 
 def _with_tokens(grid: xr.DataArray, queries: Queries, positions: list[int]) -> xr.DataArray:
-    import xarray as xr
-
     pos, lengths = torch.tensor(positions)[:, None], queries.lengths
     exists = (pos < lengths) & (pos >= -lengths)
     if not exists.all():

@@ -1,7 +1,5 @@
 """What an intervention is: a value that says what changes, and knows no model yet."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import reduce

@@ -1,7 +1,5 @@
 """Taking metrics of variants."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Per-query measures of a run, which a sweep can take a piece at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

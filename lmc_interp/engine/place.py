@@ -1,7 +1,5 @@
 """A site at one hook point, and how to read and write just the part that it selects."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 

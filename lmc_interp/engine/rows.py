@@ -1,7 +1,5 @@
 """The share of a call's queries that one forward pass runs."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property

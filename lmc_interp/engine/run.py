@@ -1,7 +1,5 @@
 """Running queries under interventions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch

@@ -50,7 +50,9 @@ def _tried(view: View) -> Shortcuts:
     def is_right(outcome: Outcome) -> bool:
         assert outcome[0] is not None
         assert expected is not None
-        return all(map(agree, outcome[0].flatten(end_dim=1), expected.flatten(end_dim=1)))
+        return all(
+            map(agree, outcome[0].flatten(end_dim=1), expected.flatten(end_dim=1), strict=True)
+        )
 
     found = Shortcuts(stops_early=True, unembeds_answers=True)
     if view.description.head is None or not holds(lambda: is_right(run_call(job, found))):

@@ -1,12 +1,11 @@
 """Many variants of an intervention, measured in batched passes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, overload
+from typing import overload
 
 from jaxtyping import Float
 from torch import Tensor
+lazy import xarray as xr
 
 from lmc_interp.counting import Rate
 from lmc_interp.data.queries import QueriesLike
@@ -17,9 +16,6 @@ from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.measuring import MetricLike, measure, named_metrics
 from lmc_interp.engine.run import Sites
 from lmc_interp.engine.variant import Variant
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 
 def sweep(

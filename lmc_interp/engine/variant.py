@@ -1,7 +1,5 @@
 """Interventions that act together, bound to a model: one run, or one point of a sweep."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any

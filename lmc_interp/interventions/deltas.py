@@ -1,7 +1,5 @@
 """Low-rank changes to the value matrix of an MLP or of an expert."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """A function of your own as an intervention."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise

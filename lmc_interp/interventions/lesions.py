@@ -1,7 +1,5 @@
 """Lesions: zeroing a group of parameters, or a random part of it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """Gaussian noise as the source of a patch."""
 
-from __future__ import annotations
-
 import zlib
 from dataclasses import dataclass
 from numbers import Integral

@@ -1,7 +1,5 @@
 """Patching: replacing the activation at a site, or adding to it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import isfinite

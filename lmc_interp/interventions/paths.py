@@ -6,8 +6,6 @@ what was recorded, so that only the residual itself carries the change; there th
 recorded. In the last, the receiver is patched with that.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """A patch's source at another site, position or state of the model."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The actions of a patch: new values from donors, or from a table."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import torch

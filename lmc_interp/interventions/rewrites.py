@@ -1,7 +1,5 @@
 """An intervention of your own that treats each token alone, and so keeps the shortcuts."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields
 from typing import ClassVar
 

@@ -1,14 +1,13 @@
 """The paper's causal tests of where facts and bridges are, each with its controls."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
+lazy import xarray as xr
 
 from lmc_interp.data.queries import Pairs, QueriesLike
 from lmc_interp.data.spans import FIRST_HOP
@@ -24,9 +23,6 @@ from lmc_interp.interventions.experts import suppress
 from lmc_interp.interventions.patching import Patch, ablate, answer_directions, patch
 from lmc_interp.localization.routing import steps_by_matrix
 from lmc_interp.sites import ALL, Site, per_query
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 
 def expert_knockout(

@@ -1,14 +1,13 @@
 """The logit lens: what the model would answer from the residual at each layer and position."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+lazy import xarray as xr
 
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.data.spans import FIRST_HOP
@@ -24,9 +23,6 @@ from lmc_interp.engine.planner import execute
 from lmc_interp.engine.result import Result
 from lmc_interp.engine.variant import Variant
 from lmc_interp.sites import Site
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 
 def logit_lens(

@@ -1,7 +1,5 @@
 """The site of a fact: which expert or MLP, and which of its value rows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import overload

@@ -1,11 +1,10 @@
 """Causal tracing (Meng et al., arXiv 2202.05262): which activation brings an answer back."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import xarray as xr
 
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.data.spans import QUERY, SUBJECT, Span, span
@@ -22,9 +21,6 @@ from lmc_interp.interventions.noising import noise
 from lmc_interp.interventions.patching import patch
 from lmc_interp.localization.lens import with_steps
 from lmc_interp.sites import ALL, Site, as_site
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 NOISE_IN_EMBEDDING_STDS = 3
 
@@ -129,8 +125,6 @@ def _restoring(view: View, queries: Queries, site: Site, window: int) -> Any:
 
 
 def _by_site(sites: Sequence[Site | str], traced: Any) -> xr.DataArray:
-    import xarray as xr  # Slow to import.
-
     labels = xr.Variable("site", [str(site) for site in sites])
     grids = [traced(as_site(site)) for site in sites]
     # Queries may repeat, and an index with repeats cannot be aligned.
@@ -140,8 +134,6 @@ def _by_site(sites: Sequence[Site | str], traced: Any) -> xr.DataArray:
 
 def _aligned(grid: xr.DataArray, queries: Queries, subject: Span) -> xr.DataArray:
     """Each group's mean. Its tokens were restored one at a time."""
-    import xarray as xr
-
     groups = {
         "first subject token": subject[:1],
         "middle subject tokens": subject[1:-1],

@@ -1,18 +1,13 @@
 """Figures of the grids that sweeps give."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 import plotly.graph_objects as go
 from jaxtyping import Float
+lazy import xarray as xr
+lazy from scipy import stats
 
 from lmc_interp.counting import Rate
 from lmc_interp.plot.style import COLOURS, styled, text
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 MOST_LABELLED_CELLS = 100
 
@@ -117,8 +112,6 @@ def _axes(grid: xr.DataArray) -> list[str]:
 
 def _estimate(values: Float[np.ndarray, " query"], is_rate: bool) -> tuple[float, float, float]:
     """The mean and its interval."""
-    from scipy import stats  # Slow to import.
-
     if is_rate or not len(values):
         rate = Rate.of(values)
         return rate.value, *rate.interval

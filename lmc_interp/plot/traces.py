@@ -1,17 +1,11 @@
 """The figure of a causal trace."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
+lazy import xarray as xr
 
 from lmc_interp.plot.grids import tick_labels
 from lmc_interp.plot.style import styled, text
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 
 def trace(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:

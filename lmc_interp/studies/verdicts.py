@@ -1,7 +1,5 @@
 """The rules that decide whether a claim of the paper holds here. They read per-seed values."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """Everything that decides a training run's result."""
 
-from __future__ import annotations
-
 import tomllib
 from pathlib import Path
 from typing import Any, Literal

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import torch
 from torch import Tensor, nn
+lazy from accelerate import Accelerator, InitProcessGroupKwargs
 
 from lmc_interp.devices import chosen_device
 
@@ -18,8 +19,6 @@ class Team:
         self.device, self.rank, self.size = chosen_device(device), 0, 1
         # An Accelerator is global state, which a notebook's own may not agree with.
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            from accelerate import Accelerator, InitProcessGroupKwargs
-
             # The others wait while the leader tokenises a corpus, which can take hours.
             patience = InitProcessGroupKwargs(timeout=timedelta(days=1))
             self._accelerator = Accelerator(

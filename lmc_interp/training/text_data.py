@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Int
 from torch import Tensor
+lazy import datasets
+lazy from transformers import AutoTokenizer
 
 from lmc_interp.architectures.config import Config
 from lmc_interp.architectures.layout import Arrange
@@ -32,8 +34,6 @@ class TextData:
     measures = ("perplexity",)
 
     def __init__(self, recipe: Recipe, config: Config, team: Team) -> None:
-        from transformers import AutoTokenizer  # Slow to import.
-
         assert recipe.text is not None
         self.text, self.seed, self.device = recipe.text, recipe.seed, team.device
         self.share = team.share(self.text.batch, "text.batch")
@@ -90,8 +90,6 @@ class TextData:
 
 
 def _documents(text: Text) -> Any:
-    import datasets  # Slow to import.
-
     if bool(text.dataset) == bool(text.files):
         raise ValueError("`text` needs either a dataset's name or files.")
     if text.dataset:

@@ -25,7 +25,7 @@ MOST_ENTITIES = 20_000
 
 def explore(
     models: Transformer | Mapping[str, Transformer] | Iterable[str] = tuple(CELLS),
-) -> "Explorer":
+) -> Explorer:
     """A notebook widget: edit a fact in several models, and see every answer change.
 
     Args:

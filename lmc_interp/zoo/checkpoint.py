@@ -100,7 +100,7 @@ def _led_to(history: History, snapshot: Path) -> bool:
     """Whether a snapshot is from this history's training. As text, NaN equals NaN."""
     try:
         theirs = store.read_manifest(snapshot)["history"]["evaluations"]
-    except (ValueError, KeyError):
+    except ValueError, KeyError:
         return False
     shared = min(len(theirs), len(history.evaluations))
     return shared > 0 and json.dumps(theirs[:shared]) == json.dumps(history.evaluations[:shared])

@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+lazy from transformers import AutoModelForCausalLM
 
 from lmc_interp.atomic import one_writer
 from lmc_interp.descriptions.models import wrap
@@ -31,8 +32,6 @@ def is_pretrained(source: str | Path) -> bool:
 
 def load_pretrained(source: str | Path, device: str | torch.device, dtype: torch.dtype) -> Wrapped:
     """The model with its tokenizer, from safetensors and from transformers' own classes alone."""
-    from transformers import AutoModelForCausalLM  # Slow to import.
-
     target = chosen_device(device)
     name = str(Path(source).expanduser()) if Path(source).expanduser().is_dir() else str(source)
     try:

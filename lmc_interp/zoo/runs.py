@@ -1,7 +1,5 @@
 """A folder of training runs, some of which may have kept a record in place of their weights."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass
 from functools import cached_property

@@ -145,3 +145,8 @@ def test_the_fast_product_takes_a_strided_bias_and_carries_tangents(monkeypatch)
         close(kernels.affine(x, weight, bias), x @ weight.T + bias, atol=1e-3)
         _, tangent = torch.func.jvp(lambda x: kernels.affine(x, weight), (x,), (x,))
     close(tangent, x @ weight.T, atol=1e-3)
+
+
+def test_the_tests_check_shapes(lmc):
+    with pytest.raises(TypeError, match=r"MLP\.forward"):
+        lmc.blocks[0].mlp(torch.zeros(16, dtype=torch.float64))

@@ -94,6 +94,12 @@ def test_a_subject_that_is_the_first_token_is_edited_as_behind_a_bos(gpt2):
 
 
 @pytest.mark.download
+def test_rome_fits_every_token_of_a_new_answer(gpt2):
+    edit = li.edit_rome(gpt2, TOWER, to="New Orleans", corpus=CORPUS)
+    assert li.generate(gpt2, TOWER, edit, max_new_tokens=2) == [" New Orleans"]
+
+
+@pytest.mark.download
 def test_a_prefix_goes_inside_a_chats_template():
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     model = li.wrap(

@@ -1,9 +1,11 @@
 """The engine against a plain forward pass, on drawn configs, queries and interventions."""
 
+import re
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import lmc_interp as li
@@ -233,6 +235,16 @@ def expected_logits(config, weights, queries, cases):
     return torch.stack([one(row) for row in range(len(queries))])
 
 
+@contextmanager
+def possible_routings_only():
+    """Drawn interventions may together force more experts than top-k, or bar them all."""
+    try:
+        yield
+    except ValueError as error:
+        assume(not re.search("no more can be forced|barred from every expert", str(error)))
+        raise
+
+
 @settings(max_examples=400, deadline=None, derandomize=True, database=None)
 @given(configs(), st.data())
 def test_run_applied_and_sweep_equal_the_reference(config, data):
@@ -246,7 +258,7 @@ def test_run_applied_and_sweep_equal_the_reference(config, data):
     interventions = [case.intervention for case in cases]
     expected = expected_logits(config, weights, queries, cases)
 
-    with drawn_planning(data):
+    with drawn_planning(data), possible_routings_only():
         close(li.run(model, names(queries), *interventions).answer_logits, expected)
         cells = {"all": interventions, "none": None, "first": interventions[0]}
         grid = li.sweep(
@@ -269,5 +281,5 @@ def test_run_applied_and_sweep_equal_the_reference(config, data):
     for row, chosen in zip(rows, (cases, [], cases[:1], cases, cases[:-1]), strict=True):
         logits = expected_logits(config, weights, queries, chosen)
         close(row, logits[:, 2] - logits[:, 3])
-    with li.applied(model, *interventions), torch.no_grad():
+    with li.applied(model, *interventions), torch.no_grad(), possible_routings_only():
         close(model(names(queries))[:, -1], expected)

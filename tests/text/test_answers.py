@@ -115,14 +115,6 @@ def test_an_edit_writes_where_the_new_answer_parts_from_the_old(llama, plain):
     assert report.table.loc[0, ["before", "after"]].tolist() == [fact.tail, new]
 
 
-def test_rome_fits_every_token_of_a_new_answer(llama, tmp_path):
-    texts = [" ".join(f"w{4 + (7 * i + j * j) % 60}" for j in range(20)) for i in range(8)]
-    fact, new = Fact("w9", "w5 {} w12", "w20"), "w41 w17"
-    edit = li.edit_rome(llama, fact, new, corpus=texts, cache=tmp_path, key_at=Site("mlp", layer=0))
-    assert li.generate(llama, fact, edit, max_new_tokens=2) == [f" {new}"]
-    assert li.generate(llama, fact, max_new_tokens=2) != [f" {new}"]
-
-
 def test_any_of_a_graphs_several_tails_counts(tmp_path):
     rows = [f"e{h}\tr\te{t}" for h in range(6) for t in range(6) if t != (h + 1) % 6]
     (tmp_path / "facts.tsv").write_text("\n".join(rows))

@@ -117,10 +117,11 @@ def die_in_the_next_save(model, row):
 li.train(li.Recipe(**{RECIPE.model_dump()}), {str(tmp_path)!r}, callback=die_in_the_next_save)
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode
-    assert list(tmp_path.glob(".*.partial"))
+    assert list(tmp_path.glob(".*partial"))
     assert li.load(tmp_path).history.step == 4
     assert weights_hash(train(tmp_path)) == weights_hash(train())
-    assert len(list(tmp_path.iterdir())) == 3
+    assert not list(tmp_path.glob(".*partial"))
+    assert len(list(tmp_path.glob("[!.]*"))) == 3
 
 
 def test_snapshots(tmp_path):
