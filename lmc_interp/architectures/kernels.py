@@ -43,14 +43,10 @@ def grouped_matmul(
     ends: Int[Tensor, " expert"],
 ) -> Float[Tensor, "row d_out"]:
     """Consecutive groups of rows, each times its own matrix. `ends` says where each group ends."""
-    if weight.dtype == torch.float64 or not fits_grouped_kernel(*weight.shape[1:]):
+    # Torch's kernel takes no doubles, and only rows that are a multiple of 16 bytes.
+    if weight.dtype == torch.float64 or weight.shape[1] % 8 or weight.shape[2] % 8:
         groups = zip(x.tensor_split(ends[:-1].tolist()), weight.unbind(), strict=True)
         return torch.cat([rows @ matrix for rows, matrix in groups])
     if x.is_cuda and torch.is_autocast_enabled("cuda") and has_fused_experts(x.device):
         weight = weight.to(torch.get_autocast_dtype("cuda"))  # Autocast itself leaves it alone.
     return F.grouped_mm(x.to(weight.dtype), weight, offs=ends)
-
-
-def fits_grouped_kernel(d_in: int, d_out: int) -> bool:
-    """Torch's kernel takes only rows that are a multiple of 16 bytes."""
-    return d_in % 8 == d_out % 8 == 0

@@ -15,7 +15,6 @@ from lmc_interp.architectures.registry import get_config
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.atomic import one_writer
 from lmc_interp.data.graph import KnowledgeGraph
-from lmc_interp.training.gradients import Replayed, backward_of, can_replay
 from lmc_interp.training.graph_data import GraphData, graph_of
 from lmc_interp.training.objective import Objective
 from lmc_interp.training.optimizers import Optimizers
@@ -80,18 +79,16 @@ def train(
         objective = team.joined(Objective(model, recipe, compile=compile, averaged=team.mean))
         start = model.history.step
         steps = range(start + 1, 1 + (start if _has_crossed(model, recipe) else recipe.steps))
-        backward = backward_of(objective)
-        if steps and can_replay(config, recipe, team):
-            backward = Replayed(objective, data.batch(start + 1))
         hidden = not (progress and team.is_leader)
         with tqdm(steps, initial=start, total=recipe.steps, disable=hidden) as bar:
             for step in bar:
-                loss = backward(data.batch(step))
+                loss = objective(data.batch(step))
+                loss.backward()
                 optimizers.step(step - 1)
                 snapshot = recipe.snapshot_every and step % recipe.snapshot_every == 0
                 if step % recipe.eval_every and step < recipe.steps and not snapshot:
                     continue
-                row = _evaluate(model, recipe, data, step, team.mean(loss).item())
+                row = _evaluate(model, recipe, data, step, team.mean(loss.detach()).item())
                 bar.set_postfix({name: f"{row[name]:.3f}" for name in ("loss", *data.measures)})
                 if folder is not None and team.is_leader:
                     _save(model, optimizers, folder, snapshot=bool(snapshot))

@@ -53,7 +53,6 @@ class Objective(nn.Module):
             loss = loss + self.recipe.step_loss * torch.stack(earlier).mean()
         if self.router_logits and self.recipe.balance:
             loss = loss + self.recipe.balance * self._imbalance(torch.stack(self.router_logits))
-        self.router_logits.clear()  # They would keep this step's autograd graph alive.
         return loss
 
     def logits(self, batch: Batch) -> list[Float[Tensor, "query d_vocab"]]:

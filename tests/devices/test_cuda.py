@@ -8,7 +8,6 @@ import torch
 
 import lmc_interp as li
 from lmc_interp.training.batches import Batches, Packing
-from lmc_interp.training.gradients import Replayed, backward_of
 from lmc_interp.training.objective import Objective
 from tests.devices.calls import SUBJECTS, disagreements, split, whole
 from tests.helpers import CELLS, close
@@ -40,16 +39,14 @@ def test_a_shipped_model_gives_the_same_study(shipped, cell):
         close(found, expected)
 
 
-def test_replayed_gradients_are_those_of_the_cpu():
+def test_the_fused_experts_gradients_are_those_of_the_cpu():
     """With so many experts, some get no token."""
     kg, recipe = li.generate_graph(), li.Recipe(model="lmc", steps=1, precision="float32")
     gradients = {}
     for device, precision in (("cpu", "float32"), ("cuda", "bfloat16")):
         model = li.build(li.get_config("lmc", n_experts=256), kg).to(device)
         objective = Objective(model, recipe.model_copy(update={"precision": precision}))
-        batches = Batches(kg, Packing(groups=16), 0, model.device)
-        backward = backward_of(objective) if device == "cpu" else Replayed(objective, batches[0])
-        backward(batches[1])
+        objective(Batches(kg, Packing(groups=16), 0, model.device)[0]).backward()
         gradients[device] = {name: p.grad.cpu() for name, p in model.named_parameters()}
     for name, expected in gradients["cpu"].items():
         # Rounding sends a few tokens to other experts.
