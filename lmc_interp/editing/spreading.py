@@ -55,6 +55,8 @@ class Method:
         layers: Chooses among a language model's layers, unless it is told which.
         growing_rounds: How often a fact's writes may grow afterwards, while it still fails.
         uses_fisher: Whether values avoid the directions to which ordinary text is sensitive.
+        background_grows_between: Over these numbers of facts, λ grows in proportion, up to its
+            full size. It shortens every write, and few facts disturb too little to need that.
     """
 
     objective: Objective
@@ -63,6 +65,7 @@ class Method:
     growing_rounds: int = 0
     prefixes: tuple[str, ...] | None = None
     uses_fisher: bool = False
+    background_grows_between: tuple[int, int] = (1, 1)
 
 
 METHODS = {
@@ -73,6 +76,7 @@ METHODS = {
         growing_rounds=2,
         prefixes=("Here is a fact. ",),
         uses_fisher=True,
+        background_grows_between=(30, 200),
     ),
     # MEMIT's λ of 15,000 is for GPT-J, which has 16,384 hidden units.
     "memit": Method(MEMIT_OBJECTIVE, background=1.0, layers=five_up_to_a_third),
@@ -111,9 +115,8 @@ def spread(request: Request, at: WriteSite, method: Method, spared: Spared) -> E
         )
 
     reading = read(at.layers[0])
-    background = method.background and _background_keys(
-        view, method.background, reading.keys.shape[2]
-    )
+    n_facts = len(request.facts) + len(spared.facts)
+    background = _background_keys(view, method, reading.keys.shape[2], n_facts)
     sizes = at.room * typical_sizes(wordings, reading)
     fit = Fit(request, wordings, at.target, sizes, method.objective, spared.earlier)
     if method.uses_fisher and view.task.vocabulary.kg is None:
@@ -142,10 +145,14 @@ def spread(request: Request, at: WriteSite, method: Method, spared: Spared) -> E
     return raised(edit, request, spared.earlier, method.growing_rounds)
 
 
-def _background_keys(view: View, per_unit: float, width: int) -> float:
+def _background_keys(view: View, method: Method, width: int, n_facts: int) -> float | None:
     """λ. A graph has far less to keep than a language does."""
-    kg = view.task.vocabulary.kg
-    return per_unit * width if kg is None else BACKGROUND_KEYS_PER_FACT * len(kg.triples)
+    if method.background is None:
+        return None
+    if (kg := view.task.vocabulary.kg) is not None:
+        return BACKGROUND_KEYS_PER_FACT * len(kg.triples)
+    least, most = method.background_grows_between
+    return method.background * width * min(max(n_facts, least), most) / most
 
 
 def covariances_of(view: View, at: WriteSite, spared: Spared) -> dict[int, Moment]:

@@ -2,7 +2,7 @@
 
 The folder has the relations of Hernandez et al. (arXiv 2308.09124). A chain goes from a landmark
 to its country's capital, and an answer is the likeliest of the candidates. Half of the similar
-facts are given to `preserve`, and the other half are scored. Defaults were chosen with --seed 0.
+facts are given to `preserve`, and the other half are scored. Seeds 0 and 1 chose the defaults.
 """
 
 import argparse
@@ -26,7 +26,7 @@ FIRST_HOPS_TOGETHER, SECOND_HOPS_TOGETHER, MOST_SCORED = 30, 4, 60
 
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
-parser.add_argument("--seed", type=int, default=1)
+parser.add_argument("--seed", type=int, default=2)
 parser.add_argument("--rounds", type=int, default=3)
 options = parser.parse_args()
 
