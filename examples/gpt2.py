@@ -65,4 +65,4 @@ report.table[["kind", "query", "before", "after", "margin_before", "margin_after
 
 # %% [markdown]
 # A margin is the new answer's logit less the old one's. The edit holds in other wordings, and
-# Osaka now speaks Spanish. But it is not local: the other cities have moved to Spain with it.
+# Osaka now speaks Spanish. But it is not local: other Japanese cities move to Spain with it.

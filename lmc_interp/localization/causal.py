@@ -90,7 +90,7 @@ def bridge_substitution(model: Model, pairs: Pairs) -> xr.DataArray:
 
     The "bridge token" reading replaces the residual at the first hop's last token. The "memory
     input" reading replaces what the memory reads at the answer position, if the model has a memory.
-    In text, both sides are made of `Chain`s, and each pair asks for the same second relation.
+    In text, both sides are `Chain` objects, and each pair asks for the same second relation.
 
     Returns:
         A grid (metric, reading, step, query), as from `interchange`.

@@ -59,7 +59,7 @@ def hop_steps(model: Model, queries: QueriesLike) -> pd.DataFrame:
 
     The first hop's result is the bridge, at that hop's last token; the second's is the answer, at
     the query's last. A hop that is never read has a missing layer and step. In text, the queries
-    are `Chain`s, and the lens reads a result's first token.
+    are `Chain` objects, and the lens reads a result's first token.
     """
     view = view_of(model)
     checked = view.task.queries(queries)

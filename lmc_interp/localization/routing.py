@@ -89,7 +89,7 @@ def reuse(model: Model, queries: QueriesLike, *, seed: int = 0) -> pd.DataFrame:
     same experts. The direct query is of the second-hop "fact" itself, or of a control: a fact with
     the "same relation" and another entity, or a "random fact". A router that keys on the relation
     alone gives reuse at the expert level for free, which the first control shows. In text, the
-    queries are `Chain`s, and the controls are drawn from their second facts.
+    queries are `Chain` objects, and the controls are drawn from their second facts.
     """
     view = view_of(model)
     checked, kg = view.task.queries(queries), view.task.vocabulary.kg
