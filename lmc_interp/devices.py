@@ -42,6 +42,5 @@ def has_fused_experts(device: torch.device) -> bool:
 
 def free_bytes(device: torch.device) -> int:
     """What a CUDA card has left, with what torch holds there but does not use."""
-    held = torch.cuda.memory_stats_as_nested_dict(device)
-    unused = held["reserved_bytes"]["all"]["current"] - held["allocated_bytes"]["all"]["current"]
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused

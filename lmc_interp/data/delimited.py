@@ -36,8 +36,8 @@ def read_delimited(text: str, columns: Sequence[str] | None, header: bool | None
     if len(best) > 1 and best[0] != "\t":
         raise ValueError(f"Either of {best} could separate the names. Save the file with tabs.")
     rows = _rows_between_tabs(text) if best[0] == "\t" else _rows(text, best[0], csv.QUOTE_MINIMAL)
-    if best[0] == "|" and (rules := [line for line, row in rows.items() if _is_a_rule(row)]):
-        rows = {line: row for line, row in rows.items() if line not in rules}
+    if best[0] == "|" and (rule := _markdown_rule(rows)) is not None:
+        del rows[rule]
         header = True if header is None else header  # A Markdown table always has one.
     table = table_of(rows, columns, header)
     if table["tail"].str.fullmatch(r'[<"_].*[\s>"]\.').all():
@@ -66,8 +66,12 @@ def _rows_between_tabs(text: str) -> dict[int, Row]:
         return literal
 
 
-def _is_a_rule(row: Row) -> bool:
-    return all(re.fullmatch(r":?-+:?", cell) for cell in row if cell)
+def _markdown_rule(rows: dict[int, Row]) -> int | None:
+    """The line of dashes under a Markdown table's header, if this is one."""
+    line = next(line for line, row in rows.items() if sum(map(bool, row)) >= len(ROLES)) + 1
+    cells = [cell for cell in rows.get(line, ()) if cell]
+    is_a_rule = len(cells) >= len(ROLES) and all(re.fullmatch(r":?-+:?", cell) for cell in cells)
+    return line if is_a_rule else None
 
 
 def _rows(text: str, delimiter: str, quoting: Any) -> dict[int, Row]:

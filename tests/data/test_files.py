@@ -110,6 +110,10 @@ def test_a_folder_of_train_valid_and_test_gives_all_their_facts(tmp_path):
     assert KnowledgeGraph.from_file(tmp_path) == GRAPH
 
 
+def test_dashes_further_down_make_no_markdown_table(tmp_path):
+    assert len(read(tmp_path, "a|r|b\nb|r|a\n-|-|-\n").facts) == 3
+
+
 def test_numbers_may_name_both_entities_and_relations(tmp_path):
     graph = read(tmp_path, "0,0,1\n1,0,2\n1,1,0\n")
     assert graph.vocab.decode(graph.queries(["0 0", "0 0 1"]).answers) == ["1", "0"]
