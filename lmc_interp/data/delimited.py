@@ -68,7 +68,8 @@ def _rows_between_tabs(text: str) -> dict[int, Row]:
 
 def _markdown_rule(rows: dict[int, Row]) -> int | None:
     """The line of dashes under a Markdown table's header, if this is one."""
-    line = next(line for line, row in rows.items() if sum(map(bool, row)) >= len(ROLES)) + 1
+    full = (line for line, row in rows.items() if sum(map(bool, row)) >= len(ROLES))
+    line = next(full, 0) + 1
     cells = [cell for cell in rows.get(line, ()) if cell]
     is_a_rule = len(cells) >= len(ROLES) and all(re.fullmatch(r":?-+:?", cell) for cell in cells)
     return line if is_a_rule else None

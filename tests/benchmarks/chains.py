@@ -1,8 +1,8 @@
 """Whether GPT-2's 2-hop answers follow an edit: `python -m tests.benchmarks.chains FOLDER`.
 
 The folder has the relations of Hernandez et al. (arXiv 2308.09124). A chain goes from a landmark
-to its country's capital, and an answer is the likeliest of the candidates. Half of the similar
-facts are given to `preserve`, and the other half are scored. Seeds 0 and 1 chose the defaults.
+to its country's capital, and an answer is the likeliest of the candidates. Some of the similar
+facts are given to `preserve`, and the others are scored. Seeds 0 and 1 chose the defaults.
 """
 
 import argparse

@@ -132,6 +132,7 @@ def test_numbers_may_name_both_entities_and_relations(tmp_path):
         ("a;r;b\nc;r;d\n" + CSV, {}, "Line 1 looks like a fact"),
         ("Facts\na,r,b\n" + TSV, {}, "Line 2 looks like a fact"),
         ('<a>\t<r>\t<b> .\n<b>\t<r>\t"c"@en .\n', {}, "Line 1 ends as in N-Triples"),
+        ("a| |b\n", {}, "Line 1 has 2 values"),
         ("entity,link,value\ncat,isa,entity\n", {}, "could be a header"),
         ("item,type,value\ncat,type,animal\n", {}, "could be a header"),
         ("x,y,z\na,r,b\nx,y,z\nc,r,d\n", {}, "could be a header"),
