@@ -20,6 +20,7 @@ MOST_OOD_FRACTION = 0.2
 LEAST_HELD_OUT_FRACTION = 0.1
 # Trained chains of each further hop, per trained chain that is one hop shorter.
 BRANCHING = 4
+_CHAINS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +119,11 @@ def longer_chains(
 
 def as_tokens(triples: Triples, chains: Chains) -> Int[np.ndarray, "chain pos"]:
     """The query of each chain: its first head, then every relation."""
-    return np.column_stack([triples[chains[:, 0], 0], triples[:, 1][chains]])
+    tokens = np.empty((len(chains), 1 + chains.shape[1]), dtype=triples.dtype)
+    for start in range(0, len(chains), _CHAINS_AT_ONCE):
+        some = slice(start, start + _CHAINS_AT_ONCE)
+        tokens[some, 0], tokens[some, 1:] = triples[chains[some, 0], 0], triples[chains[some], 1]
+    return tokens
 
 
 def _divided(

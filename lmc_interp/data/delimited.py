@@ -9,82 +9,44 @@ from typing import Any
 
 import pandas as pd
 
-from lmc_interp.data.tables import ROLES, is_like_a_title, role_positions
+from lmc_interp.data.tables import ROLES, WHICH_COLUMNS, is_like_a_title, role_positions
 
 DELIMITERS = "\t;,|"
-# A title and a header are looked for in this many rows.
-TOP_ROWS = 50
-
-Row = tuple[str, ...]
+TOP_ROWS = 50  # A title and a header are looked for in this many.
+Rows = dict[int, tuple[str, ...]]  # The cells of each line that has any, by its number.
 
 
-def read_delimited(text: str, columns: Sequence[str] | None, header: bool | None) -> pd.DataFrame:
-    """The head, relation and tail columns, by line number."""
+def delimited_rows(text: str) -> Rows:
+    """Split by the delimiter that gives three names in the most lines."""
     top = list(islice(filter(str.strip, io.StringIO(text, newline=None)), TOP_ROWS))
-    votes = {
-        delimiter: sum(
-            sum(map(bool, next(csv.reader([line], delimiter=delimiter)))) >= 3 for line in top
-        )
-        for delimiter in DELIMITERS
-    }
+    split = {d: [next(csv.reader([line], delimiter=d)) for line in top] for d in DELIMITERS}
+    votes = {d: sum(sum(map(bool, row)) >= 3 for row in rows) for d, rows in split.items()}
     best = [delimiter for delimiter in DELIMITERS if votes[delimiter] == max(votes.values())]
-    if not top or not votes[best[0]]:
-        raise ValueError(
-            "There are no triples: no line has three names separated by tabs, commas, semicolons "
-            "or bars."
-        )
+    if not votes[best[0]]:
+        raise ValueError(f"There are no triples: no line has three names split by one of {best}.")
     if len(best) > 1 and best[0] != "\t":
         raise ValueError(f"Either of {best} could separate the names. Save the file with tabs.")
-    rows = _rows_between_tabs(text) if best[0] == "\t" else _rows(text, best[0], csv.QUOTE_MINIMAL)
-    if best[0] == "|" and (rule := _markdown_rule(rows)) is not None:
-        del rows[rule]
-        header = True if header is None else header  # A Markdown table always has one.
-    table = table_of(rows, columns, header)
-    if table["tail"].str.fullmatch(r'[<"_].*[\s>"]\.').all():
-        raise ValueError(
-            f"Line {table.index[0]} ends as in N-Triples, which are not read. Save the names as a "
-            "table, without their brackets and the final dot."
-        )
-    return table
+    if best[0] == "|":  # The rule under a Markdown header.
+        text = re.sub(r"(?m)^(?=\||.*---)[ |:-]+(?=\r?$)", "", text)
+    is_literal = best[0] == "\t" and not ('"' in text and _was_quoted(text))
+    return _rows(text, best[0], csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL)
 
 
-def _rows_between_tabs(text: str) -> dict[int, Row]:
-    """Most programs write TSV without quoting, and those that quote do so by a rule."""
-    literal = _rows(text, "\t", csv.QUOTE_NONE)
-    if '"' not in text:
-        return literal
-    full = (row for row in literal.values() if len(row) >= len(ROLES))
-    for column in zip_longest(*full, fillvalue=""):
-        bare = {c for c in column if c and '"' not in c and not is_like_a_title(c)}
-        # A spreadsheet quotes a name with a comma even here.
+def _was_quoted(tsv: str) -> bool:
+    """A program that quotes does so with all names of a column, or with those that need it."""
+    rows = (row for row in _rows(tsv, "\t", csv.QUOTE_NONE).values() if len(row) >= 3)
+    for column in map(set, zip_longest(*rows, fillvalue="")):
+        bare = {cell for cell in column if cell and '"' not in cell and not is_like_a_title(cell)}
         needless = r'"[^"]*"' if any("," in cell for cell in bare) else r'"[^",]*"'
-        if bare and any(re.fullmatch(needless, cell) for cell in set(column)):
-            return literal
-    try:
-        return _rows(text, "\t", csv.QUOTE_MINIMAL)
-    except ValueError:
-        return literal
+        for cell in (cell for cell in column if cell.startswith('"')):
+            if not re.fullmatch(r'"([^"]|"")*"', cell) or (bare and re.fullmatch(needless, cell)):
+                return False
+    return True
 
 
-def _markdown_rule(rows: dict[int, Row]) -> int | None:
-    """The line of dashes under a Markdown table's header, if this is one."""
-    full = (line for line, row in rows.items() if sum(map(bool, row)) >= len(ROLES))
-    line = next(full, 0) + 1
-    cells = [cell for cell in rows.get(line, ()) if cell]
-    is_a_rule = len(cells) >= len(ROLES) and all(re.fullmatch(r":?-+:?", cell) for cell in cells)
-    return line if is_a_rule else None
-
-
-def _rows(text: str, delimiter: str, quoting: Any) -> dict[int, Row]:
-    """The cells of each line that has any, by line number."""
-    reader = csv.reader(
-        io.StringIO(text, newline=None),
-        delimiter=delimiter,
-        quoting=quoting,
-        skipinitialspace=True,
-        strict=True,
-    )
-    rows, line = {}, 0
+def _rows(text: str, delimiter: str, quoting: Any) -> Rows:
+    form: dict[str, Any] = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": True}
+    reader, rows, line = csv.reader(io.StringIO(text, newline=None), strict=True, **form), {}, 0
     try:
         for line, cells in enumerate(reader, start=1):
             if reader.line_num != line:
@@ -96,54 +58,40 @@ def _rows(text: str, delimiter: str, quoting: Any) -> dict[int, Row]:
     return rows
 
 
-def table_of(
-    rows: dict[int, Row], columns: Sequence[str] | None, header: bool | None
-) -> pd.DataFrame:
+def table_of(rows: Rows, columns: Sequence[str] | None, header: bool | None) -> pd.DataFrame:
     """The facts among the rows, by line number."""
-    top = dict(islice(rows.items(), TOP_ROWS))
-    full = [line for line, row in top.items() if sum(map(bool, row)) > 1]
-    if not full:
-        raise ValueError("There are no triples.")
-    titled = [] if header is False else [n for n in full if role_positions(top[n], columns)]
-    if titled:
-        start, positions = titled[0], role_positions(top[titled[0]], columns) or []
-    elif columns is not None:
-        raise ValueError(
-            f"No header has the columns {list(columns)}. Line {full[0]}: {top[full[0]]}"
-        )
-    else:
-        start, positions = full[0], [i for i, cell in enumerate(top[full[0]]) if cell]
-        if len(positions) != len(ROLES):
-            raise ValueError(
-                f"Line {start} has {len(positions)} values, not a head, relation and tail: "
-                f"{top[start]}. If it is a header, name those three with columns=[...]."
-            )
-    titles = top[start] if titled or header else None
+    full = [line for line, row in islice(rows.items(), TOP_ROWS) if sum(map(bool, row)) > 1]
+    titled = [] if header is False else [n for n in full if role_positions(rows[n], columns)]
+    if columns is not None and not titled:
+        raise ValueError(f"No header has the columns {list(columns)}.")
+    start = next(iter(titled or full), 0)
+    first, has_header = rows.get(start, ()), bool(titled or header)
     # A header comes again where files were joined.
-    body = {line: row for line, row in rows.items() if line >= start and row != titles}
-    if not body:
+    body = {n: row for n, row in rows.items() if n >= start and not (has_header and row == first)}
+    if not full or not body:
         raise ValueError("There are no triples.")
-    by_column = zip_longest(top[start], *body.values(), fillvalue="")
+    filled = [position for position, cell in enumerate(first) if cell]
+    positions = (role_positions(first, columns) if titled else None) or filled
+    if len(positions) != len(ROLES):
+        raise ValueError(f"Line {start} has {len(filled)} values, {first}. {WHICH_COLUMNS}")
+    by_column = zip_longest(first, *body.values(), fillvalue="")
     cells = pd.DataFrame({i: column[1:] for i, column in enumerate(by_column)}, index=list(body))
-    is_filled = cells.ne("").to_numpy(bool)
-    # An unquoted delimiter within a name spills into a column that has no title.
-    untitled = [i for i in cells if i > max(positions) and not any(top[start][i : i + 1])]
-    faulty = ~is_filled[:, positions].all(axis=1) | is_filled[:, untitled].any(axis=1)
-    if faulty.any():
-        line = cells.index[faulty][0]
-        raise ValueError(f"Line {line} is not a head, relation and tail: {rows[line]}.")
     table = cells[positions].set_axis(ROLES, axis=1)
-    for line, row in top.items():
-        if line < start and _could_be_a_fact(row, table):
-            raise ValueError(
-                f"Line {line} looks like a fact, but the table starts on line {start}."
-            )
-    if titles is None and header is None:
-        _refuse_a_possible_header(table, start)
+    # An unquoted delimiter within a name spills into a column that has no title.
+    untitled = cells[[i for i in cells if i > max(positions) and i not in filled]]
+    if len(faulty := cells.index[table.eq("").any(axis=1) | untitled.ne("").any(axis=1)]):
+        raise ValueError(f"Line {faulty[0]} is not a head, relation and tail: {rows[faulty[0]]}.")
+    if table["tail"].str.fullmatch(r'[<"_].*[\s>"]\.').all():
+        raise ValueError(f"Line {start} ends as in N-Triples. Save the bare names as a table.")
+    for line in range(start):
+        if line in rows and _could_be_a_fact(rows[line], table):
+            raise ValueError(f"Line {line} looks like a fact, above the table at line {start}.")
+    if header is None and not titled and _could_be_a_header(table):
+        raise ValueError(f"Line {start} could be a header or a fact. Pass header=True or False.")
     return table
 
 
-def _could_be_a_fact(row: Row, table: pd.DataFrame) -> bool:
+def _could_be_a_fact(row: tuple[str, ...], table: pd.DataFrame) -> bool:
     """Of a line above the table, which would be left out as a title. Those have commas too."""
     names = [name.strip() for cell in row for name in re.split(f"[{DELIMITERS}]", cell) if name]
     if len(names) < len(ROLES):
@@ -152,15 +100,11 @@ def _could_be_a_fact(row: Row, table: pd.DataFrame) -> bool:
     return (is_separated_otherwise and len(names) == len(ROLES)) or table.isin(names).any(axis=None)
 
 
-def _refuse_a_possible_header(table: pd.DataFrame, line: int) -> None:
+def _could_be_a_header(table: pd.DataFrame) -> bool:
     """A first row is a fact if a name of it comes again; all three, if one reads like a title."""
     head, relation, tail = first = table.iloc[0]
     rest = table[table.ne(first).any(axis=1)]
-    recurs = [rest["relation"].eq(relation).any()]
-    recurs += [rest["head"].eq(name).any() or rest["tail"].eq(name).any() for name in (head, tail)]
-    is_plain = all(recurs) if any(map(is_like_a_title, first)) else any(recurs)
-    if not is_plain or list(first) == ["0", "1", "2"]:  # What pandas calls unnamed columns.
-        raise ValueError(
-            f"Line {line}, {(head, relation, tail)}, could be a header or a fact. Pass "
-            "header=True or header=False, or name the columns with columns=[...]."
-        )
+    recurs = [rest[["head", "tail"]].eq(name).any(axis=None) for name in (head, tail)]
+    recurs += [rest["relation"].eq(relation).any()]
+    is_fact = all(recurs) if any(map(is_like_a_title, first)) else any(recurs)
+    return not is_fact or list(first) == ["0", "1", "2"]  # What pandas calls unnamed columns.

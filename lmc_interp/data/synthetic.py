@@ -2,8 +2,9 @@
 
 import numpy as np
 import torch
+from jaxtyping import Bool, Int
 
-from lmc_interp.data.chains import Splitting, as_tokens, longer_chains
+from lmc_interp.data.chains import Chains, Splitting, as_tokens, longer_chains
 from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.vocabulary import Vocabulary
 from lmc_interp.errors import require_count
@@ -55,35 +56,52 @@ def generate_graph(
     heads = np.arange(entities).repeat(degree)
     labels = entities + np.concatenate(chosen)
     tails = rng.integers(entities, size=n_facts)
+    triples = np.stack([heads, labels, tails], axis=1)
 
-    first = np.arange(n_facts).repeat(degree)
-    second = tails[first] * degree + np.tile(np.arange(degree), n_facts)
+    # Chains are the entries of a table: each fact, by each of the facts that its tail has. Facts
+    # turn OOD in a random order, and a chain does when the later of its two facts has.
+    def of_second_facts(values: np.ndarray) -> np.ndarray:
+        return values.reshape(entities, degree)[tails]
 
-    # Facts turn OOD in a random order, and a chain does when the later of its two facts has.
-    turn = rng.permutation(n_facts)
-    chain_turn = np.maximum(turn[first], turn[second])
-    enough = np.partition(chain_turn, min_ood_queries - 1)[min_ood_queries - 1] + 1
+    turn = rng.permutation(n_facts).astype(np.int32)
+    enough = _nth_least(np.maximum(turn[:, None], of_second_facts(turn)), min_ood_queries) + 1
     is_ood = turn < max(round(ood_fraction * n_facts), enough)
 
-    id_chains = rng.permutation(np.flatnonzero(~is_ood[first] & ~is_ood[second]))
-    n_id_facts = int((~is_ood).sum())
+    is_id_chain = ~is_ood[:, None] & ~of_second_facts(is_ood)
+    n_id_facts, n_id_chains = int((~is_ood).sum()), int(is_id_chain.sum())
     n_train = round(phi * n_id_facts)
-    if not 0 < n_train < len(id_chains):
+    if not 0 < n_train < n_id_chains:
         raise ValueError(
             f"phi={phi} asks for {n_train:,} training compositions, but the {n_id_facts:,} ID "
-            f"facts make {len(id_chains):,} and some must be held out. Lower phi or raise degree."
+            f"facts make {n_id_chains:,} and some must be held out. Lower phi or raise degree."
         )
-    members = {
-        "train": np.sort(id_chains[:n_train]),
-        "id": np.sort(id_chains[n_train:]),
-        "ood": np.flatnonzero(is_ood[first] & is_ood[second]),
+    is_trained = np.zeros_like(is_id_chain)
+    is_trained[is_id_chain] = _drawn(n_train, n_id_chains, rng)
+
+    def chains_where(is_member: Bool[np.ndarray, "fact degree"]) -> Chains:
+        facts = np.arange(n_facts, dtype=np.int32)
+        return np.column_stack([facts.repeat(is_member.sum(1)), of_second_facts(facts)[is_member]])
+
+    chains = {
+        "train": chains_where(is_trained),
+        "id": chains_where(is_id_chain & ~is_trained),
+        "ood": chains_where(is_ood[:, None] & of_second_facts(is_ood)),
     }
-    triples = np.stack([heads, labels, tails], axis=1)
-    chains = {name: np.column_stack([first[rows], second[rows]]) for name, rows in members.items()}
     chains |= longer_chains(triples, ~is_ood, is_ood, chains, hops, rng)
     return KnowledgeGraph(
         Vocabulary((f"e{i}" for i in range(entities)), (f"r{i}" for i in range(relations))),
         torch.from_numpy(triples),
         torch.from_numpy(is_ood),
-        {name: torch.from_numpy(as_tokens(triples, rows)) for name, rows in chains.items()},
+        {name: torch.from_numpy(as_tokens(triples, chains.pop(name))) for name in list(chains)},
     )
+
+
+def _nth_least(values: Int[np.ndarray, "*shape"], n: int) -> int:
+    return int(np.partition(values, n - 1, axis=None)[n - 1])
+
+
+def _drawn(count: int, among: int, rng: np.random.Generator) -> Bool[np.ndarray, " among"]:
+    order, is_drawn = np.arange(among, dtype=np.int32), np.zeros(among, dtype=bool)
+    rng.shuffle(order)
+    is_drawn[order[:count]] = True
+    return is_drawn

@@ -8,9 +8,9 @@ import pandas as pd
 
 from lmc_interp.data.chains import Triples
 from lmc_interp.data.vocabulary import Vocabulary
-from lmc_interp.errors import unknown
 
 ROLES = ("head", "relation", "tail")
+WHICH_COLUMNS = "Name the head, relation and tail, in that order, with columns=[...]."
 _TITLES = {
     "head": "head h subject subj sub s source src from entity1 node1",
     "relation": "relation r rel predicate pred p property relationship edge",
@@ -42,9 +42,8 @@ def role_positions(titles: Sequence[object], columns: Sequence[str] | None) -> l
         # "Head entity" and "relation_name" mean what their first word does.
         bare = [re.sub(r"(?<=....)(entity|name|label|type|id)$", "", title) for title in given]
         found, wanted = [_ROLE_OF.get(title, "") for title in bare], list(ROLES)
-    if all(found.count(name) == 1 for name in wanted):
-        return [found.index(name) for name in wanted]
-    return None
+    is_plain = all(found.count(name) == 1 for name in wanted)
+    return [found.index(name) for name in wanted] if is_plain else None
 
 
 def triple_columns(table: pd.DataFrame, columns: Sequence[str] | None) -> pd.DataFrame:
@@ -57,13 +56,7 @@ def triple_columns(table: pd.DataFrame, columns: Sequence[str] | None) -> pd.Dat
     positions = [0, 1, 2] if columns is None and titles == [0, 1, 2] else None
     positions = positions or role_positions(titles, columns)
     if positions is None:
-        for name in columns or ():
-            if plain(name) not in map(plain, titles):
-                raise unknown("column", name, titles)
-        raise ValueError(
-            f"It is not plain which of the columns {titles} are the head, relation and tail. "
-            "Name them, in that order, with columns=[...]."
-        )
+        raise ValueError(f"The columns are {titles}. {WHICH_COLUMNS}")
     return table.iloc[:, positions].set_axis(ROLES, axis=1)
 
 

@@ -14,7 +14,7 @@ lazy import datasets
 
 from lmc_interp.data.chains import Splitting, as_tokens, split_facts
 from lmc_interp.data.facts import Fact
-from lmc_interp.data.files import SPLIT_FILES, read_split_files, read_triples
+from lmc_interp.data.files import SPLIT_FILES, read_triples
 from lmc_interp.data.queries import Queries
 from lmc_interp.data.tables import ROLES, numbered, triple_columns
 from lmc_interp.data.vocabulary import Vocabulary
@@ -58,8 +58,7 @@ class Tabular(ABC):
         """
         path = Path(path).expanduser()
         if not path.is_dir() or (path / SPLIT_FILES[0]).is_file():
-            read = read_split_files if path.is_dir() else read_triples
-            table = read(path, columns, header, encoding)
+            table = read_triples(path, columns, header, encoding)
             return cls.from_dataframe(table, columns=ROLES, **splitting)
         if Splitting.of(splitting) != Splitting():
             raise ValueError(f"{path} has its own splits, so cannot be split by {splitting}.")

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
 
 from lmc_interp.descriptions.description import Description, Weight
 from lmc_interp.descriptions.view import View
@@ -11,6 +14,7 @@ from lmc_interp.engine.intervention import Intervention, WeightChange, WeightCha
 from lmc_interp.errors import require_count, unknown
 
 GROUPS = ("experts", "router", "mlp", "attention", "backbone")
+_LOTS = 2**16
 
 
 def lesion(
@@ -74,7 +78,7 @@ class Lesion(Intervention):
         if self.unit == "expert":
             return self._of_experts(description, shapes)
         sizes = [shape.numel() for shape in shapes.values()]
-        pieces = zip(shapes.items(), self._lost(sum(sizes)).split(sizes), strict=True)
+        pieces = zip(shapes.items(), self._lost(sizes), strict=True)
         # Drawn as [d_in, d_out], so that a seed means the same however a matrix is kept.
         return {
             member.name: WeightChange(
@@ -96,19 +100,46 @@ class Lesion(Intervention):
         }
         if not stacks:
             raise ValueError(f"No weight of this memory has a part for each of {count} experts.")
-        lost = self._lost(count)
+        [lost] = self._lost([count])
         return {
             w.name: WeightChange(lost.view(-1, *[1] * (len(shape) - 1)))
             for w, shape in stacks.items()
         }
 
-    def _lost(self, n_units: int) -> torch.Tensor:
-        """Which units are zeroed. Drawn on the CPU, so a seed means the same on every device."""
-        fraction = 1 if self.fraction is None else self.fraction
+    def _lost(self, sizes: list[int]) -> list[Bool[Tensor, " _unit"]]:
+        """Which units of each weight are zeroed."""
+        fraction, n_units = 1 if self.fraction is None else self.fraction, sum(sizes)
         count = round(fraction * n_units) if self.count is None else self.count
         if count > n_units:
             raise ValueError(f"{self.group!r} has {n_units:,} {self.unit}s, fewer than {count:,}.")
-        if count == n_units:
-            return torch.ones(n_units, dtype=torch.bool)
-        turn = torch.randperm(n_units, generator=torch.Generator().manual_seed(self.seed))
-        return turn < count
+        if count in (0, n_units):
+            return [torch.tensor(count > 0).expand(size) for size in sizes]
+        return [torch.from_numpy(mask) for mask in _first_to_go(count, sizes, self.seed)]
+
+
+def _first_to_go(count: int, sizes: list[int], seed: int) -> list[Bool[np.ndarray, " _unit"]]:
+    """The first units in a random order of them all, which is never listed whole.
+
+    Each unit draws a lot, and the lowest lots go first. One round over the weights counts the lots,
+    to find the last one that goes. A second draws the same lots again and marks them. Only the few
+    units that hold that last lot are shuffled. All this is done on the CPU, so a seed means the
+    same on every device.
+    """
+    seed %= 2**64
+
+    def lots_of(weight: int) -> Int[np.ndarray, " unit"]:
+        return np.random.default_rng([seed, 0, weight]).integers(
+            _LOTS, size=sizes[weight], dtype="u2"
+        )
+
+    holders = sum(np.bincount(lots_of(weight), minlength=_LOTS) for weight in range(len(sizes)))
+    up_to = np.cumsum(holders)
+    last = int(up_to.searchsorted(count))
+    n_tied = int(up_to[last] - (up_to[last - 1] if last else 0))
+    tied_goes = np.random.default_rng([seed, 1, last]).permutation(n_tied) >= up_to[last] - count
+    masks = []
+    for lots in map(lots_of, range(len(sizes))):
+        mask, [tied] = lots < last, (lots == last).nonzero()
+        mask[tied], tied_goes = np.split(tied_goes, [len(tied)])
+        masks.append(mask)
+    return masks

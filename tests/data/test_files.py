@@ -58,7 +58,8 @@ def test_names_stay_text():
         TSV.replace("Paris, Texas", '"Paris, Texas"'),
         FRAME.to_csv(sep="\t", index=False, quoting=csv.QUOTE_ALL),
         "head\trelation\ttail\n" + FRAME.to_csv(sep="\t", index=False, header=False, quoting=1),
-        "| Who | How | What |\n|---|:-:|--|\n" + "".join(f"| {' | '.join(t)} |\n" for t in TRIPLES),
+        "| Head | Relation | Tail |\n|---|:-:|--|\n"
+        + "".join(f"| {' | '.join(t)} |\n" for t in TRIPLES),
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
@@ -79,7 +80,7 @@ def test_other_formats(tmp_path):
 
 def test_an_unusual_header_is_never_a_fact(tmp_path):
     text = "Kopf\tBeziehung\tZiel\n" + TSV
-    with pytest.raises(ValueError, match=r"Line 1, .*could be a header or a fact"):
+    with pytest.raises(ValueError, match=r"Line 1 could be a header or a fact"):
         read(tmp_path, text)
     assert read(tmp_path, text, header=True) == GRAPH
     assert read(tmp_path, text, columns=["kopf", "beziehung", "ziel"]) == GRAPH

@@ -1,14 +1,18 @@
+from itertools import pairwise
+
+import numpy as np
 import pytest
 import torch
 
 import lmc_interp as li
+from lmc_interp.interventions import lesions
 from tests.helpers import close, differ, last_logits, weights_hash
 
 
-def zeros(model, *lesions):
+def zeros(model, *changes):
     """Which parameters a lesion zeroes."""
     return {
-        name: p == 0 for name, p in li.bake(model, *lesions).named_parameters() if (p == 0).any()
+        name: p == 0 for name, p in li.bake(model, *changes).named_parameters() if (p == 0).any()
     }
 
 
@@ -82,3 +86,17 @@ def test_lesions_sweep_over_their_settings(lmc, pairs):
 def test_bad_lesions_name_their_cause(loop, call, message):
     with pytest.raises(ValueError, match=message):
         call(loop)
+
+
+@pytest.mark.parametrize("n_lots", [2, 2**16])
+def test_every_unit_is_as_likely_to_go_and_each_count_holds_the_last(monkeypatch, n_lots):
+    monkeypatch.setattr(lesions, "_LOTS", n_lots)  # With two, nearly all units are tied.
+
+    def lost(count, seed):
+        return np.concatenate(lesions._first_to_go(count, [3, 8, 1], seed))
+
+    masks = [lost(count, seed=0) for count in range(1, 12)]
+    assert [mask.sum() for mask in masks] == list(range(1, 12))
+    assert all(larger[smaller].all() for smaller, larger in pairwise(masks))
+    shares = np.mean([lost(3, seed) for seed in range(600)], axis=0)
+    assert abs(shares - 0.25).max() < 0.07
