@@ -4,6 +4,7 @@ import sys
 from functools import cache
 
 import torch
+from torch import Tensor
 
 
 def chosen_device(device: str | torch.device) -> torch.device:
@@ -18,6 +19,19 @@ def chosen_device(device: str | torch.device) -> torch.device:
     if named.type in ("cuda", "mps") and (accelerator is None or accelerator.type != named.type):
         raise ValueError(f"Torch finds no {named.type.upper()} device here. Use 'cpu' or 'auto'.")
     return named
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on a device, without waiting for the work that is queued there.
+
+    MPS would read the host's memory later, when it may have been freed, so there the copy waits.
+    """
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type not in ("cpu", "mps"))
+
+
+def sent_like(tensor: Tensor, other: Tensor) -> Tensor:
+    """`sent` to another tensor's device, in its type."""
+    return sent(tensor.to(other.dtype), other.device)
 
 
 @cache

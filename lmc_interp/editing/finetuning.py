@@ -12,7 +12,7 @@ from lmc_interp.editing.write_sites import WriteSite
 from lmc_interp.engine.budget import own_batches
 from lmc_interp.engine.measuring import Measuring
 from lmc_interp.engine.metrics import log_probability
-from lmc_interp.engine.planner import PROGRESS_DELAY_SECONDS, execute
+from lmc_interp.engine.planner import PROGRESS_DELAY_SECONDS
 from lmc_interp.engine.variant import Variant
 from lmc_interp.interventions.deltas import Terms
 
@@ -38,10 +38,8 @@ def finetuned(request: Request, at: WriteSite, earlier: list[Edit], scale: float
         for _ in trange(STEPS, unit="step", delay=PROGRESS_DELAY_SECONDS, leave=False):
             variant, total = Variant.bind(view, [earlier, replace(unwritten, dense=changes)]), 0.0
             optimizer.zero_grad()
-            for piece in execute(
-                view, request.queries, [variant], 1, [], continuations=take.fed, gradients=True
-            ):
-                loss = -(take.of_piece(piece)[0, 0] * shares[piece.rows.index.cpu()]).sum()
+            for piece in take.pieces([variant], 1, gradients=True):
+                loss = -(take.of_piece(piece)[0, 0] * shares[piece.rows.index]).sum()
                 # The changed weights are made once, and serve every piece.
                 loss.backward(inputs=list(changes.values()), retain_graph=True)
                 total += loss.item()

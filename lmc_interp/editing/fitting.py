@@ -18,6 +18,7 @@ from lmc_interp.data.answers import NO_TOKEN, Answers
 from lmc_interp.data.facts import SLOT
 from lmc_interp.descriptions.description import Point
 from lmc_interp.descriptions.twin import Twin
+from lmc_interp.devices import sent_like
 from lmc_interp.editing.request import Request
 from lmc_interp.editing.wordings import Wordings
 from lmc_interp.engine.action import Action, Firing, Targets
@@ -207,4 +208,4 @@ class _AddOwn(Action):
     values: Float[Tensor, "query d_model"]
 
     def change(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
-        return old + self.values.to(old)[targets.query]
+        return old + sent_like(self.values[targets.query], old)

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from jaxtyping import Bool, Int
 from torch import Tensor
 
 from lmc_interp.data.queries import Queries
 from lmc_interp.descriptions.description import Point
+from lmc_interp.devices import sent
 from lmc_interp.engine.donation import Donation
 from lmc_interp.engine.place import Activations, Place
 from lmc_interp.engine.rows import Rows
@@ -15,7 +17,7 @@ from lmc_interp.engine.rows import Rows
 
 @dataclass(frozen=True, eq=False)
 class Targets:
-    """The tokens that an action changes in one pass.
+    """The tokens that an action changes in one pass. These indices are on the CPU.
 
     Attributes:
         row: Each token's query, counted within `rows`.
@@ -28,7 +30,7 @@ class Targets:
     column: Int[Tensor, " token"]
     token: Int[Tensor, " token"]
 
-    @property
+    @cached_property
     def query(self) -> Int[Tensor, " token"]:
         """Each token's query, counted within the whole call."""
         return self.rows.index[self.row]
@@ -44,11 +46,11 @@ class Targets:
         """
         n_columns = place.positions(self.rows).shape[1]
         column = (self.column - n_columns) % table.shape[1]
-        return table[row.to(table.device), column.to(table.device)]
+        return table[sent(row, table.device), sent(column, table.device)]
 
     def gather(self, activation: Tensor) -> Activations:
         """These tokens of a [batch, pos, ...] tensor."""
-        return activation.flatten(end_dim=1).index_select(0, self.token)
+        return activation.flatten(end_dim=1).index_select(0, sent(self.token, activation.device))
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,11 +61,14 @@ class Firing:
         inputs: The activations at the points that the action `reads`.
         output: The whole activation, after the hooks and actions that come before this one.
         donated: What the action's donation gave, as [row, column, ...].
+        complaints: Errors that the action adds, each with whether it applies. All at one point are
+            looked at together, since looking waits for the device.
     """
 
     inputs: Mapping[Point, Tensor]
     output: Tensor
     donated: Tensor | None
+    complaints: list[tuple[str, Bool[Tensor, ""]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +107,11 @@ class Action:
     def needs_positions(self) -> bool:
         """Whether it matters where in its query a token stands."""
         return True
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether it replaces all of its point's activation, whatever that was."""
+        return False
 
     def alike(self, rows: Rows) -> Int[Tensor, " row"] | None:
         """Queries with the same number are changed alike. None says that all are."""

@@ -58,9 +58,9 @@ def _of_other_queries(view: View, queries: Queries) -> Answers:
     if queries not in view.memo:
         tokens = torch.empty(len(queries), dtype=torch.long)
         for piece in execute(view, queries, [Variant()], 1, []):
-            assert piece.logits is not None
-            predictions = view.task.predictions(piece.rows.queries, piece.logits[0])
-            tokens[piece.rows.index.cpu()] = predictions.cpu()
+            assert piece.answers is not None
+            predictions = view.task.predictions(piece.rows.queries, piece.answers[0])
+            tokens[piece.rows.index] = predictions.cpu()
         view.memo[queries] = Answers.one_each(tokens)
     return view.memo[queries]
 

@@ -85,7 +85,7 @@ def attribute(
             for action, targets, slope in backpropagated(view, take, variant, leaves):
                 assert isinstance(action, _Gated)
                 by_unit = slope.cpu().to(effects).view(len(slope), -1) / steps
-                effects[action.cell].index_add_(0, targets.query.cpu(), by_unit)
+                effects[action.cell].index_add_(0, targets.query, by_unit)
     if not effects.isfinite().all():
         raise ValueError("The gradients are not finite, as under an infinite logit. Use `sweep`.")
     baseline = measure(view, checked, [common], 1, [metric])[0, 0]

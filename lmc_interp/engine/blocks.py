@@ -47,6 +47,7 @@ class AppliedBlock:
                 "intervention needs. Use `li.generate`, or pass use_past_kv_cache=False "
                 "(TransformerLens) or use_cache=False (Hugging Face)."
             )
+        tokens, is_token = tokens.cpu(), is_token.cpu()
         lengths = is_token.sum(dim=1)
         width = int(lengths.max())
         if any("key" in action.place.axes for action in actions) and not (
@@ -58,8 +59,7 @@ class AppliedBlock:
         vocabulary = self.view.task.vocabulary
         on_the_left = is_token.byte().argsort(dim=1, stable=True)[:, -width:]
         queries = vocabulary.like(tokens.where(is_token, vocabulary.pad).gather(1, on_the_left))
-        queries = queries.like(queries.tokens.cpu())
-        rows = Rows.of(queries, torch.arange(len(queries), device=tokens.device))
+        rows = Rows.of(queries, torch.arange(len(queries)))
         return self.hooks_on(rows, padded_offsets(is_token, width))
 
     def hooks_on(self, rows: Rows, offsets: Int[Tensor, "row pos"]) -> list[Hook]:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from lmc_interp.descriptions.attaching import READS, Hook
 from lmc_interp.descriptions.calling import Stop, call
+from lmc_interp.devices import sent
 from lmc_interp.engine.blocks import blocks_around
-from lmc_interp.engine.hooks import Offsets, Recorded, acting, recording, work_of
+from lmc_interp.engine.hooks import Offsets, Recorded, acting, recording, shared_work, work_of
 from lmc_interp.engine.passes import Outcome, Pass, Shortcuts
 from lmc_interp.engine.place import Place
 
@@ -20,30 +21,30 @@ from lmc_interp.engine.place import Place
 def run_call(job: Pass, shortcuts: Shortcuts) -> Outcome:
     """Every token of every variant goes through every layer."""
     rows, count = job.rows, len(job.variants)
-    batch_rows = torch.arange(count * len(rows), device=rows.index.device)
-    offsets = offsets_of(job, batch_rows.view(count, -1))
-    work = [
-        item
-        for variant, own in zip(job.variants, offsets, strict=True)
-        for item in work_of(variant.all_actions, rows, own)
-    ]
+    batch_rows = torch.arange(count * len(rows))
+    offsets, chosen = offsets_of(job, batch_rows.view(count, -1)), batch_rows % len(rows)
+    work = shared_work(job.common.actions, rows, chosen, offsets.flatten(end_dim=1))
+    for variant, own in zip(job.variants, offsets, strict=True):
+        work += work_of(variant.actions, rows, own)
     recorded: Recorded = {}
     hooks = acting(work, job.donated) + recorders(job, job.record, offsets, recorded, shortcuts)
-    logits = answer_logits(job, batch_rows % len(rows), hooks, shortcuts)
-    return None if logits is None else logits.unflatten(0, (count, -1)), recorded
+    answers = answers_of_call(job, chosen, hooks, shortcuts)
+    return None if answers is None else answers.unflatten(0, (count, -1)), recorded
 
 
 def columns_of(job: Pass) -> Int[Tensor, "row pos"]:
     """Where each position of each row lies in the batch, counted with the cached columns."""
     rows = job.rows
     if job.view.description.padding == "right":
-        return torch.arange(rows.all_width, device=rows.index.device).expand(len(rows), -1)
+        return torch.arange(rows.all_width).expand(len(rows), -1)
     return rows.columns
 
 
-def offsets_of(job: Pass, batch_rows: Int[Tensor, "variant row"]) -> Offsets:
-    """The offsets, if each variant's rows are these rows of the batch. Cached tokens have none."""
-    columns = columns_of(job) - job.rows.n_cached
+def offsets_of(
+    job: Pass, batch_rows: Int[Tensor, "*variant row"], chosen: Tensor | slice = slice(None)
+) -> Offsets:
+    """The offsets, if the chosen rows lie at these rows of the batch. Cached tokens have none."""
+    columns = columns_of(job)[chosen] - job.rows.n_cached
     offsets = batch_rows[..., None] * (job.rows.all_width - job.rows.n_cached) + columns
     return offsets.where(columns >= 0, -1) if job.rows.n_cached else offsets
 
@@ -63,9 +64,9 @@ def recorders(
     return hooks + [Hook(point, stop_when_done, READS) for point in {p.point for p in places}]
 
 
-def answer_logits(
+def answers_of_call(
     job: Pass, chosen: Int[Tensor, " n"], hooks: Sequence[Hook], shortcuts: Shortcuts
-) -> Float[Tensor, "scored d_vocab"] | None:
+) -> Float[Tensor, "entry width"] | None:
     """Call the model on these of the pass's rows, which may repeat. None if a hook stopped it."""
     view, rows, description = job.view, job.rows, job.view.description
     tokens, is_token = (each[chosen] for each in _batch(job))
@@ -79,23 +80,31 @@ def answer_logits(
         for hook in block.hooks_on(rows, offsets_of(job, chosen[None])[0])
     ]
     scored = scored_tokens(job, chosen)
+    digest = None if job.digest is None else job.digest[rows.scored_in(chosen)[1]]
     picks_early = shortcuts.unembeds_answers and not any("unembed" in h.point.name for h in hooks)
+    narrows = picks_early and shortcuts.narrows_head and digest is not None and digest.is_narrow
     with ExitStack() as stack:
+        if narrows and digest is not None:
+            stack.enter_context(digest.narrowing(job.twin, description))
         if picks_early:
             assert description.head is not None
             stack.enter_context(job.twin.wrapping(description.head, partial(_only_at, scored)))
-        mask, fresh = is_token if is_ragged or rows.n_cached else None, tokens[:, rows.n_cached :]
+        mask = sent(is_token, view.device) if is_ragged or rows.n_cached else None
+        fresh = sent(tokens[:, rows.n_cached :], view.device)
         logits = call(job.twin, description, fresh, mask, [*outer, *hooks], job.cache)
     if logits is None:
         return None
-    return logits[:, 0] if picks_early else logits[tuple(i.to(logits.device) for i in scored)]
+    logits = logits[:, 0] if picks_early else logits[tuple(sent(i, logits.device) for i in scored)]
+    if digest is None:
+        return logits
+    return digest.of_own_tokens(logits) if narrows else digest.of(logits)
 
 
 def scored_tokens(job: Pass, chosen: Int[Tensor, " n"]) -> tuple[Tensor, Tensor]:
     """The row and the column of each token whose logits are wanted, in a batch of these rows."""
     rows = job.rows
-    batch_row, step = rows.is_scored[chosen].nonzero(as_tuple=True)
-    own = chosen[batch_row]
+    batch_row, entry = rows.scored_in(chosen)
+    own, step = (each[entry] for each in rows.scored)
     positions = (rows.lengths + job.view.task.answer_positions(rows.queries))[own] + step
     return batch_row, columns_of(job)[own, positions] - rows.n_cached
 
@@ -111,7 +120,7 @@ def _batch(job: Pass) -> tuple[Int[Tensor, "row column"], Bool[Tensor, "row colu
 
 
 def _only_at(tokens: tuple[Tensor, Tensor], forward: Callable[..., Any], x: Tensor) -> Any:
-    return forward(x[tokens[0].to(x.device), tokens[1].to(x.device), None])
+    return forward(x[sent(tokens[0], x.device), sent(tokens[1], x.device), None])
 
 
 def _require_padding(side: str | None, hooks: Sequence[Hook]) -> None:

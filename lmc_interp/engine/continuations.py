@@ -5,7 +5,7 @@ answer is just what greedy generation would give.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,8 @@ from torch import Tensor
 from lmc_interp.data.answers import NO_TOKEN, Answers, padded_on_the_right
 from lmc_interp.data.queries import Queries
 from lmc_interp.descriptions.description import Description
-from lmc_interp.devices import finest_dtype
+from lmc_interp.devices import sent
+from lmc_interp.engine.digest import SCORES, TOP, Digest
 from lmc_interp.engine.rows import Rows
 
 # Of the tokens after an answer's first: the sum of their log probabilities, and how many of them
@@ -74,34 +75,65 @@ class Continuations:
 
     def of_rows(self, rows: Rows) -> list[Int[Tensor, "row token"]]:
         """The answers of some rows, for each turn in which any of them has one."""
-        turns = self.tokens[rows.index.cpu()].unbind(dim=1)
+        turns = self.tokens[rows.index].unbind(dim=1)
         widths = [int((turn != NO_TOKEN).sum(dim=1).max()) for turn in turns]
-        return [turn[:, :n].to(rows.index) for turn, n in zip(turns, widths, strict=True) if n]
+        return [turn[:, :n] for turn, n in zip(turns, widths, strict=True) if n]
 
     @staticmethod
     def fed(answers: Int[Tensor, "row token"]) -> Int[Tensor, "row token-1"]:
         """Each answer without its last token."""
         return answers[:, :-1].where(answers[:, 1:] != NO_TOKEN, NO_TOKEN)
 
-    def later(self, by_turn: list[Float[Tensor, "variant row 2"]], logits: Tensor) -> Later:
-        """What `split_logits` found in the first turns, with zeros for all others."""
-        zeros = logits.new_zeros(*logits.shape[:2], 2, dtype=finest_dtype(logits.device))
+    def of_answers(
+        self, later: Later, answers: Answers, numbers: Int[Tensor, "query answer"]
+    ) -> Float[Tensor, "query answer 2"] | None:
+        """The part of `later` that is about these of some answers; None if all are one token."""
+        if answers not in self.turns:
+            return None
+        return later.gather(1, self.turns[answers][numbers][..., None].expand(-1, -1, 2))
+
+    def later(self, by_turn: list[Float[Tensor, "variant row 2"]], first: Tensor) -> Later:
+        """What `split_answers` found in the first turns, with zeros for all others."""
+        precise = torch.promote_types(first.dtype, torch.float32)
+        zeros = first.new_zeros(*first.shape[:2], 2, dtype=precise)
         unused = [zeros] * (self.tokens.shape[1] - len(by_turn))
-        return torch.stack([zeros, *(turn.to(zeros) for turn in by_turn), *unused], dim=2)
+        return torch.stack([zeros, *by_turn, *unused], dim=2)
 
 
-def split_logits(
-    logits: Float[Tensor, "variant scored d_vocab"], rows: Rows, answers: Int[Tensor, "row token"]
-) -> tuple[Float[Tensor, "variant row d_vocab"], Float[Tensor, "variant row 2"]]:
-    """The logits at the answer position, and what the others make of each answer's later tokens."""
-    row, step = (each.to(logits.device) for each in rows.is_scored.nonzero(as_tuple=True))
-    is_later = step > 0
-    later, wanted = logits[:, is_later], answers.to(row)[row[is_later], step[is_later]]
-    precise = torch.promote_types(logits.dtype, torch.float32)
-    chances = F.log_softmax(later, dim=2, dtype=precise)[:, torch.arange(len(wanted)), wanted]
-    judged = torch.stack([chances, (later.argmax(dim=2) != wanted).to(precise)], dim=2)
-    totals = judged.new_zeros(len(logits), len(rows), 2).index_add(1, row[is_later], judged)
-    return logits[:, ~is_later], totals
+def with_later_tokens(digest: Digest, rows: Rows, answers: Int[Tensor, "row token"]) -> Digest:
+    """From an entry for each row to one for each scored token, which scores what should follow."""
+    row, step = rows.scored
+    tokens = digest.tokens[row].where(step[:, None] == 0, answers[row, step, None])
+    return replace(digest[row], tokens=tokens)
+
+
+def split_answers(
+    found: Float[Tensor, "variant entry width"],
+    rows: Rows,
+    answers: Int[Tensor, "row token"],
+    *,
+    is_digested: bool = False,
+) -> tuple[Float[Tensor, "variant row width"], Float[Tensor, "variant row 2"]]:
+    """A pass's answers at the answer position, and what the others make of the later tokens."""
+    row, step = rows.scored
+    [first], [later] = (step == 0).nonzero(as_tuple=True), (step > 0).nonzero(as_tuple=True)
+    first, later, wanted, row = (
+        sent(index, found.device)
+        for index in (first, later, answers[row[later], step[later]], row[later])
+    )
+    rest = found.index_select(1, later)
+    if is_digested:
+        top, chances = rest[..., TOP], rest[..., SCORES][..., 0]
+        chances = chances.where(~top.isnan(), torch.nan)
+    else:
+        every = F.log_softmax(rest, dim=2, dtype=torch.promote_types(rest.dtype, torch.float32))
+        top, chances = (
+            rest.argmax(dim=2),
+            every.gather(2, wanted.expand(len(rest), -1)[..., None])[..., 0],
+        )
+    judged = torch.stack([chances, (top != wanted).to(chances.dtype)], dim=2)
+    totals = judged.new_zeros(len(found), len(rows), 2).index_add(1, row, judged)
+    return found.index_select(1, first), totals
 
 
 def require_room(description: Description, queries: Queries, n_tokens: int, what: str) -> None:

@@ -79,7 +79,7 @@ def generate(
         twin_for(view, variant) as twin,
         tqdm(total=total, unit=unit, delay=PROGRESS_DELAY_SECONDS, leave=False) as progress,
     ):
-        for rows in size.parts(queries, [variant], whole=needs_plain_calls(view, variant)):
+        for rows, _ in size.parts(queries, [variant], whole=needs_plain_calls(view, variant)):
             job = Pass(view, twin, rows, [variant], [], {}, cache=_new_cache(view))
             tokens = _written(job, max_new_tokens, choose, progress)
             for query, own in zip(rows.index.tolist(), tokens.tolist(), strict=True):
@@ -91,7 +91,7 @@ def generate(
 def _written(job: Pass, count: int, choose: Choose, progress: Any) -> Int[Tensor, "row token"]:
     """With a cache, each pass but the first runs one token of each row."""
     prompts, tokens = job.rows, job.rows.continuation
-    stops = torch.tensor(job.view.task.stop_tokens, dtype=torch.long, device=tokens.device)
+    stops = torch.tensor(job.view.task.stop_tokens, dtype=torch.long)
     for step in range(count):
         n_cached = prompts.width + step - 1 if step and job.cache is not None else 0
         rows = prompts.continued(tokens, is_generating=True, n_cached=n_cached)
@@ -103,7 +103,7 @@ def _written(job: Pass, count: int, choose: Choose, progress: Any) -> Int[Tensor
         require_numbers(logits[0], rows.queries)
         if rows.queries.pad >= 0:  # A graph's padding is a token, but one that cannot be fed.
             logits[..., rows.queries.pad] = -torch.inf
-        tokens = torch.cat([tokens, choose(logits[0], rows)[:, None].to(tokens)], dim=1)
+        tokens = torch.cat([tokens, choose(logits[0], rows)[:, None].cpu()], dim=1)
         progress.update(len(rows))
         if torch.isin(tokens, stops).any(dim=1).all():
             break
@@ -126,7 +126,7 @@ def _sampled(
         ranked, tokens = chances.sort(descending=True)
         chances = chances.scatter(1, tokens, ranked * (ranked.cumsum(dim=1) - ranked < top_p))
     totals = chances.cumsum(dim=1)
-    drawn = 1 - draws[rows.index.cpu(), rows.continuation.shape[1], None].to(totals)
+    drawn = 1 - draws[rows.index, rows.continuation.shape[1], None].to(totals)
     return torch.searchsorted(totals, drawn * totals[:, -1:])[:, 0]
 
 

@@ -14,7 +14,6 @@ from lmc_interp.engine.action import Action, Firing, Targets
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.measuring import Measuring, MetricLike, single_metric
 from lmc_interp.engine.place import Activations, Place
-from lmc_interp.engine.planner import execute
 from lmc_interp.engine.result import assemble
 from lmc_interp.engine.run import Sites, all_places, places_by_site
 from lmc_interp.engine.variant import Variant
@@ -87,15 +86,8 @@ def backpropagated(
     view: View, take: Measuring, variant: Variant, leaves: Leaves
 ) -> Iterator[tuple[Action, Targets, Tensor]]:
     """Run a variant, and give each leaf of its actions as the gradient of the one metric."""
-    pieces = execute(
-        view,
-        take.queries,
-        [variant],
-        1,
-        [],
-        continuations=take.fed,
-        gradients=True,
-        keeps_queries_together=not take.goes_by_parts,
+    pieces = take.pieces(
+        [variant], 1, gradients=True, keeps_queries_together=not take.goes_by_parts
     )
     while True:
         with torch.inference_mode(False), torch.enable_grad():

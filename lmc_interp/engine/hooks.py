@@ -7,8 +7,10 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from lmc_interp.data.search import first_where
 from lmc_interp.descriptions.attaching import CHANGES, READS, READS_FIRST, Hook
 from lmc_interp.descriptions.description import Point
+from lmc_interp.devices import sent, sent_like
 from lmc_interp.engine.action import Action, Firing, Targets
 from lmc_interp.engine.donation import Donated
 from lmc_interp.engine.place import Activations, Place
@@ -24,7 +26,7 @@ Work = list[tuple[Action, Targets]]
 def padded_offsets(is_token: Bool[Tensor, "row pos"], width: int) -> Int[Tensor, "row pos"]:
     """The offsets of a padded batch whose longest query has `width` tokens."""
     columns = (~is_token).byte().argsort(dim=1, stable=True)
-    return columns[:, :width] + torch.arange(len(columns)).to(columns)[:, None] * columns.shape[1]
+    return columns[:, :width] + torch.arange(len(columns))[:, None] * columns.shape[1]
 
 
 def targets_of(
@@ -52,6 +54,18 @@ def work_of(
     return [(a, targets_of(rows, a.place.positions(rows), offsets, among)) for a in actions]
 
 
+def shared_work(
+    actions: Iterable[Action], rows: Rows, chosen: Int[Tensor, " n"], offsets: Int[Tensor, "n pos"]
+) -> Work:
+    """`work_of` actions that all variants have, at once for a batch of these rows."""
+    work = []
+    for action in actions:
+        positions = action.place.positions(rows)[chosen]
+        found = targets_of(rows, positions, offsets, offsets >= 0 if rows.n_cached else None)
+        work.append((action, Targets(rows, chosen[found.row], found.column, found.token)))
+    return work
+
+
 def acting(work: Work, donated: Donated, rank: int = CHANGES) -> list[Hook]:
     """A hook per point, which carries out its actions in order, and one per point they read."""
     by_point: dict[Point, Work] = {}
@@ -71,24 +85,33 @@ def _act(
     """The activation at one point after its actions. The original is left as it was."""
     axis = work[0][0].place.point.position_axis
     result = activation.movedim(axis, 1).clone(memory_format=torch.contiguous_format)
+    complaints: list[tuple[str, Tensor]] = []
     for action, targets in work:
-        place, query = action.place, targets.query
+        place = action.place
         given = None if action.donation is None else donated[action.donation]
-        firing, old = Firing(inputs, result.movedim(1, axis), given), targets.gather(result)
+        firing = Firing(inputs, result.movedim(1, axis), given, complaints)
+        old = targets.gather(result)
         new = (_changed_keys if "key" in place.axes else _changed)(action, old, targets, firing)
         if place.expert_ids is not None:
             ids = (
                 old if place.expert_ids is place.point else targets.gather(inputs[place.expert_ids])
             )
-            held = (ids[..., None] == place.experts(query)[:, None]).any(dim=-1)
+            experts = sent(place.experts(targets.query), ids.device)
+            held = (ids[..., None] == experts[:, None]).any(dim=-1)
             new = new.where(held.view(*held.shape, *[1] * (old.ndim - 2)), old)
-        result.flatten(end_dim=1).index_copy_(0, targets.token, new)
+        result.flatten(end_dim=1).index_copy_(0, sent(targets.token, result.device), new)
+    if (
+        complaints
+        and (found := first_where(torch.stack([c for _, c in complaints]).cpu())) is not None
+    ):
+        raise ValueError(complaints[found][0])
     return result.movedim(1, axis)
 
 
 def _changed(action: Action, old: Activations, targets: Targets, firing: Firing) -> Activations:
     place, query = action.place, targets.query
-    return place.put(old, action.change(place.take(old, query), targets, firing).to(old), query)
+    new = action.change(place.take(old, query), targets, firing)
+    return place.put(old, sent_like(new, old), query)
 
 
 def _changed_keys(action: Action, old: Activations, targets: Targets, firing: Firing) -> Tensor:
@@ -97,12 +120,13 @@ def _changed_keys(action: Action, old: Activations, targets: Targets, firing: Fi
     visible = rows.all_positions[targets.row] >= 0
     if action.place.covers_answers:
         last_key = targets.column.clamp(min=rows.width - 1)
-        visible &= torch.arange(rows.all_width, device=visible.device) <= last_key[:, None]
+        visible &= torch.arange(rows.all_width) <= last_key[:, None]
         new = _changed(action, old, targets, firing)
-        return new.where(visible[:, None, -old.shape[-1] :], old)  # A cache may drop early keys.
+        visible = visible[:, None, -old.shape[-1] :]  # A cache may drop early keys.
+        return new.where(sent(visible, old.device), old)
     own, later = old.tensor_split([rows.width], dim=-1)
-    new = _changed(action, own, targets, firing).where(visible[:, None, : rows.width], own)
-    return torch.cat([new, later], dim=-1)
+    visible = sent(visible[:, None, : rows.width], old.device)
+    return torch.cat([_changed(action, own, targets, firing).where(visible, own), later], dim=-1)
 
 
 def recording(place: Place, rows: Rows, offsets: Offsets, into: Recorded) -> Hook:
@@ -122,5 +146,10 @@ def read(place: Place, activation: Tensor, rows: Rows, offsets: Offsets) -> Tens
     tokens = offsets.gather(2, positions.clamp(min=0).expand(len(offsets), -1, -1))
     flat = activation.detach().movedim(place.point.position_axis, 1).flatten(end_dim=1)
     queries = rows.index[:, None].expand(tokens.shape).flatten()
-    values = place.take(flat.index_select(0, tokens.flatten()), queries).unflatten(0, tokens.shape)
-    return values.masked_fill_((positions < 0).view(*positions.shape, *[1] * (flat.ndim - 1)), 0)
+    values = flat.index_select(0, sent(tokens.flatten(), flat.device))
+    values = place.take(values, queries).unflatten(0, tokens.shape)
+    if (is_empty := positions < 0).any():
+        values.masked_fill_(
+            sent(is_empty, flat.device).view(*positions.shape, *[1] * len(place.axes)), 0
+        )
+    return values

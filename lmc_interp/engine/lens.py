@@ -7,11 +7,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lmc_interp.descriptions.view import View
+from lmc_interp.devices import sent
 from lmc_interp.engine.budget import budget_in_numbers
+from lmc_interp.engine.digest import Digest, Digested
 from lmc_interp.engine.place import Place
 from lmc_interp.engine.resolve import places_of
 from lmc_interp.engine.rows import Rows
+from lmc_interp.engine.running import usable_shortcuts
+from lmc_interp.engine.variant import PLAIN
 from lmc_interp.sites import Site
+
+_READINGS_AT_ONCE = 2048
 
 
 def lens_places(view: View, site: Site) -> list[Place]:
@@ -22,18 +28,44 @@ def lens_places(view: View, site: Site) -> list[Place]:
 
 def lens_readings(
     view: View, site: Site, rows: Rows, recorded: Float[Tensor, "layer row column d_model"]
-) -> Iterator[Float[Tensor, "row d_vocab"]]:
-    """The logits at each layer and, within it, at each of the site's positions."""
+) -> Iterator[Float[Tensor, "reading row d_vocab"]]:
+    """The logits at each layer and, within it, at each of the site's positions; some at a time."""
     if view.description.has_coda:
         columns = places_of(view.description, site)[0].positions(rows).clamp(min=0)
         columns = columns - rows.lengths[:, None]
         for resid in recorded:
-            yield from _through_coda(view, rows, resid, columns).unbind(dim=1)
+            yield _through_coda(view, rows, resid, columns).transpose(0, 1)
         return
     # A softmax over the logits takes as much again, and so may the allocator.
     at_once = max(1, budget_in_numbers(view) // (4 * len(rows) * view.description.d_vocab))
     for some in recorded.transpose(1, 2).flatten(end_dim=1).split(at_once):
-        yield from view.lens(some.reshape(-1, 1, some.shape[-1])).view(len(some), len(rows), -1)
+        yield view.lens(some.reshape(-1, 1, some.shape[-1])).view(len(some), len(rows), -1)
+
+
+def lens_digests(
+    view: View,
+    site: Site,
+    rows: Rows,
+    recorded: Float[Tensor, "layer row column d_model"],
+    digest: Digest,
+) -> Digested:
+    """The digest of each of `lens_readings`, one row after the other."""
+    description = view.description
+    narrows = digest.is_narrow and usable_shortcuts(view, PLAIN).narrows_head
+    if not narrows or description.has_coda:
+        readings = lens_readings(view, site, rows, recorded)
+        return torch.cat(
+            [digest[rows.index.repeat(len(r))].of(r.flatten(end_dim=1)) for r in readings]
+        )
+    parts = []
+    for resid in recorded.transpose(1, 2).split(
+        max(1, _READINGS_AT_ONCE // recorded[0, ..., 0].numel())
+    ):
+        own = digest[rows.index.repeat(resid.shape[:2].numel())]
+        with own.narrowing(view.plain_twin, description):
+            logits = view.lens(resid.reshape(-1, 1, resid.shape[-1]))
+        parts.append(own.of_own_tokens(logits[:, 0]))
+    return torch.cat(parts)
 
 
 def _through_coda(
@@ -43,6 +75,7 @@ def _through_coda(
     logits = resid.new_empty(*columns.shape, view.description.d_vocab)
     for length in rows.lengths.unique().tolist():
         [own] = (rows.lengths == length).nonzero(as_tuple=True)
-        whole = view.lens(resid[own, -length:], rows.queries.tokens[own, -length:])
+        tokens = sent(rows.queries.tokens[own, -length:], resid.device)
+        whole = view.lens(resid[own, -length:], tokens)
         logits[own] = whole[torch.arange(len(own))[:, None], columns[own]]
     return logits

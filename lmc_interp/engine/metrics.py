@@ -2,22 +2,30 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
-from jaxtyping import Bool, Shaped
+from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from lmc_interp.engine.answers import AnswersLike
-from lmc_interp.engine.result import Result
 from lmc_interp.engine.verdict import Verdict
 
 
 @dataclass(frozen=True, eq=False)
 class Metric:
-    """A function of a result, and of its `Verdict` on each of some sets of answers."""
+    """A measure that can be taken of any part of the queries at a time.
+
+    Attributes:
+        measure: A function of the predicted tokens, and of a `Verdict` on each of `answers`. If it
+            needs "logits", a function of a `Result`.
+        needs: How much it looks at: only a "difference" of scores, the "top" token, a
+            "probability", or all the "logits".
+    """
 
     name: str
     measure: Callable[..., Shaped[Tensor, " query"]]
     answers: tuple[AnswersLike, ...] = ()
+    needs: Literal["difference", "top", "probability", "logits"] = "logits"
 
     def __repr__(self) -> str:
         return f"Metric({self.name!r})"
@@ -25,27 +33,27 @@ class Metric:
 
 def correct() -> Metric:
     """Whether the model gives the true answer: the graph's, or a fact's tail."""
-    return Metric("correct", _says, (None,))
+    return Metric("correct", _says, (None,), "top")
 
 
 def flips_to(answers: AnswersLike) -> Metric:
     """Whether the model gives these answers; for donor queries, the donors' answers."""
-    return Metric("flipped", _says, (answers,))
+    return Metric("flipped", _says, (answers,), "top")
 
 
 def changes_from(answers: AnswersLike = None) -> Metric:
     """Whether the model gives anything but these answers, by default the true ones."""
-    return Metric("changed", lambda result, verdict: ~_says(result, verdict), (answers,))
+    return Metric("changed", lambda top, verdict: ~_says(top, verdict), (answers,), "top")
 
 
 def probability(of: AnswersLike = None) -> Metric:
     """The probability of these answers, by default the true ones, with all their tokens."""
-    return Metric("probability", lambda _, verdict: verdict.probability, (of,))
+    return Metric("probability", lambda _, verdict: verdict.score.exp(), (of,), "probability")
 
 
 def log_probability(of: AnswersLike = None) -> Metric:
     """The logarithm of `probability`."""
-    return Metric("log probability", lambda _, verdict: verdict.log_probability, (of,))
+    return Metric("log probability", lambda _, verdict: verdict.score, (of,), "probability")
 
 
 def logit_diff(of: AnswersLike, minus: AnswersLike = None) -> Metric:
@@ -53,13 +61,13 @@ def logit_diff(of: AnswersLike, minus: AnswersLike = None) -> Metric:
 
     For answers of several tokens it is the difference of their log probabilities.
     """
-    return Metric("logit difference", lambda _, a, b: a.logit - b.logit, (of, minus))
+    return Metric("logit difference", lambda _, a, b: a.score - b.score, (of, minus), "difference")
 
 
 def prediction() -> Metric:
     """The predicted token's id."""
-    return Metric("prediction", lambda result: result.predictions)
+    return Metric("prediction", lambda top: top, (), "top")
 
 
-def _says(result: Result, verdict: Verdict) -> Bool[Tensor, " query"]:
-    return verdict.is_said(result.predictions)
+def _says(top: Int[Tensor, " query"], verdict: Verdict) -> Bool[Tensor, " query"]:
+    return verdict.is_said(top)

@@ -10,6 +10,7 @@ from torch import Tensor
 from lmc_interp.data.queries import Queries
 from lmc_interp.data.spans import Span
 from lmc_interp.descriptions.description import Point
+from lmc_interp.devices import sent
 from lmc_interp.engine.rows import Rows
 from lmc_interp.errors import require_one_each, unknown
 from lmc_interp.sites import PerQuery, Site
@@ -24,7 +25,6 @@ def index_tensor(index: int | tuple[int, ...] | PerQuery) -> Int[Tensor, "#query
 
 def lookup(table: Shaped[Tensor, "#query *rest"], queries: Int[Tensor, " n"]) -> Tensor:
     """Each query's row of a table that has one row for all or one row each."""
-    table = table.to(queries.device)
     return table.expand(len(queries), *table.shape[1:]) if len(table) == 1 else table[queries]
 
 
@@ -130,7 +130,10 @@ class Place:
         """The selected features. No axis is dropped."""
         if self.indexed_axis is None:
             return activations
-        return activations.gather(*self._feature_index(activations, queries))
+        dim, index = self._feature_index(activations, queries)
+        if index.ndim == 1:
+            return activations.index_select(dim, index)
+        return activations.gather(dim, index)
 
     def put(
         self, activations: Activations, selected: Activations, queries: Int[Tensor, " token"]
@@ -139,12 +142,17 @@ class Place:
         if self.indexed_axis is None:
             return selected.expand_as(activations)
         dim, index = self._feature_index(activations, queries)
-        return activations.scatter(dim, index, selected.expand(index.shape))
+        if index.ndim > 1:
+            return activations.scatter(dim, index, selected.expand(index.shape))
+        shape = (*activations.shape[:dim], len(index), *activations.shape[dim + 1 :])
+        return activations.index_copy(dim, index, selected.expand(shape))
 
     def _feature_index(self, activations: Activations, queries: Tensor) -> tuple[int, Tensor]:
+        """A list for all tokens or, if queries differ, an index shaped like the selection."""
         axis = str(self.indexed_axis)
-        dim = 1 + list(self.axes).index(axis)
-        index = lookup(index_tensor(self.site.indices[axis]), queries)
-        flat, full = [len(index)] + [1] * (activations.ndim - 1), list(activations.shape)
-        flat[dim] = full[dim] = index.shape[1]
-        return dim, index.reshape(flat).expand(full)
+        dim, table = 1 + list(self.axes).index(axis), index_tensor(self.site.indices[axis])
+        if len(table) == 1:
+            return dim, sent(table[0], activations.device)
+        shape = (*activations.shape[:dim], 1, *activations.shape[dim + 1 :])
+        index = sent(table[queries], activations.device)
+        return dim, index.view(-1, *[1] * (activations.ndim - 1)).expand(shape)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from math import ceil
 
@@ -10,12 +11,14 @@ from tqdm.auto import tqdm
 from lmc_interp.data.answers import NO_TOKEN
 from lmc_interp.data.queries import Queries
 from lmc_interp.descriptions.view import View
+from lmc_interp.devices import sent
 from lmc_interp.engine.blocks import blocks_around
 from lmc_interp.engine.budget import may_cut_batches
-from lmc_interp.engine.continuations import Continuations, Later, split_logits
+from lmc_interp.engine.continuations import Continuations, Later, split_answers, with_later_tokens
+from lmc_interp.engine.digest import Digest
 from lmc_interp.engine.donors import run_donors
 from lmc_interp.engine.hooks import Recorded
-from lmc_interp.engine.passes import AnswerLogits, Outcome, Pass
+from lmc_interp.engine.passes import Outcome, Pass, PassAnswers
 from lmc_interp.engine.place import Place
 from lmc_interp.engine.rows import Rows
 from lmc_interp.engine.running import (
@@ -27,8 +30,6 @@ from lmc_interp.engine.running import (
 from lmc_interp.engine.sizing import PassSize
 from lmc_interp.engine.variant import Variant, merged_edits
 
-# Every pass computes the baseline again, so it should serve at least this many variants.
-VARIANTS_PER_BASELINE = 48
 PROGRESS_DELAY_SECONDS = 2
 
 
@@ -37,13 +38,13 @@ class Piece:
     """The outcome of some consecutive variants on some of the queries.
 
     Attributes:
-        logits: At each query's answer position.
+        answers: The logits at each query's answer position, or their digest.
         later: What the model made of the later tokens of long answers, if there were any.
     """
 
     variants: slice
     rows: Rows
-    logits: AnswerLogits | None
+    answers: PassAnswers | None
     recorded: Recorded
     later: Later | None = None
 
@@ -56,6 +57,7 @@ def execute(
     record: list[Place],
     *,
     continuations: Continuations | None = None,
+    digest: Digest | None = None,
     needs_logits: bool = True,
     most_variants: int | None = None,
     gradients: bool = False,
@@ -74,17 +76,14 @@ def execute(
     variants = iter(variants)
     leading = next(variants)
     n_fed = continuations.width if continuations else 0
-    size = PassSize(view, leading, record, n_fed, n_fed, gradients)
-    capacity = size.most_rows(queries.tokens.shape[1])
-    wanted = max(VARIANTS_PER_BASELINE, capacity // len(queries))
-    most = min(most_variants or n_variants, capacity, wanted)
+    n_kept = None if digest is None else 1 + digest.tokens.shape[1]
+    size = PassSize(view, leading, record, n_fed, n_fed, gradients, n_kept=n_kept)
+    size = size.resuming(queries) if n_variants > 1 else size
+    most = min(most_variants or n_variants, size.most_variants(queries))
     first, total = 0, n_variants * len(queries)
+    is_one_pass = n_variants == 1 and total <= size.most_rows(queries.tokens.shape[1])
     with tqdm(
-        total=total,
-        unit="run",
-        delay=PROGRESS_DELAY_SECONDS,
-        leave=False,
-        disable=n_variants == 1 and total <= capacity,  # One pass has no progress to show.
+        total=total, unit="run", delay=PROGRESS_DELAY_SECONDS, leave=False, disable=is_one_pass
     ) as progress:
         evenly = ceil(n_variants / ceil(n_variants / most))
         for batch in batches(view, chain([leading], variants), evenly):
@@ -93,15 +92,27 @@ def execute(
             is_watched = needs_plain_calls(view, batch[0]) and not may_cut_batches()
             with twin_for(view, batch[0], gradients) as twin:
                 whole, in_order = is_watched or keeps_queries_together, record and not in_any_order
-                for rows in size.parts(queries, batch, whole=whole, in_order=bool(in_order)):
-                    job = Pass(view, twin, rows, batch, record, {}, needs_logits)
-                    numbers = slice(first, first + len(batch))
+                for rows, most_rows in size.parts(
+                    queries, batch, whole=whole, in_order=bool(in_order)
+                ):
+                    n_runs, numbers = len(batch) * len(rows), slice(first, first + len(batch))
+                    job = Pass(
+                        *(view, twin, rows, batch, record, {}, needs_logits),
+                        digest=None if digest is None else digest[rows.index],
+                        most_rows=most_rows,
+                        advance=partial(_advance, progress, progress.n + n_runs),
+                    )
                     if continuations is None:
                         yield Piece(numbers, rows, *_with_donors(job, gradients))
                     else:
                         yield _continued(numbers, job, continuations, gradients, is_watched)
-                    progress.update(len(batch) * len(rows))
+                    job.advance(n_runs)
             first += len(batch)
+
+
+def _advance(progress: tqdm, end: int, count: int) -> None:
+    """A pass with long answers runs its rows more than once, and must not go past its share."""
+    progress.update(min(count, end - progress.n))
 
 
 def check_variant(view: View, variant: Variant, queries: Queries) -> None:
@@ -117,7 +128,8 @@ def check_outer_edits(view: View, variant: Variant) -> None:
 
 
 def _with_donors(job: Pass, gradients: bool) -> Outcome:
-    return run_pass(replace(job, donated=run_donors(job.variants, job.rows)), gradients)
+    donated = run_donors(job.variants, job.rows, job.most_rows)
+    return run_pass(replace(job, donated=donated), gradients)
 
 
 def _continued(
@@ -128,19 +140,21 @@ def _continued(
     The first of them gives the answer position's logits too, unless somebody looks at its
     activations. Then the queries run alone as well, and last, so that a hook is left with those.
     """
-    rows, logits, later = job.rows, None, []
+    rows, at_answer, later = job.rows, None, []
     for turn, answers in enumerate(continuations.of_rows(rows)):
         has_one = answers[:, 0] != NO_TOKEN
         [own] = (has_one | is_watched | (turn == 0)).nonzero(as_tuple=True)
         some = Rows.of(rows.source, rows.index[own], trimmed=rows.is_trimmed)
-        forced = replace(job, rows=some.continued(continuations.fed(answers[own])), record=[])
-        scored, _ = _with_donors(forced, gradients)
-        assert scored is not None
-        first, judged = split_logits(scored, forced.rows, answers[own])
-        logits = first if turn == 0 else logits
-        later.append(judged.new_zeros(len(judged), len(rows), 2).index_add(1, own, judged))
+        some, answers = some.continued(continuations.fed(answers[own])), answers[own]
+        digest = None if job.digest is None else with_later_tokens(job.digest[own], some, answers)
+        found, _ = _with_donors(replace(job, rows=some, record=[], digest=digest), gradients)
+        assert found is not None
+        first, judged = split_answers(found, some, answers, is_digested=digest is not None)
+        at_answer = first if turn == 0 else at_answer
+        zeros = judged.new_zeros(len(judged), len(rows), 2)
+        later.append(zeros.index_add(1, sent(own, judged.device), judged))
     recorded: Recorded = {}
-    if logits is None or is_watched or job.record:
-        logits, recorded = _with_donors(job, gradients)
-    assert logits is not None
-    return Piece(numbers, rows, logits, recorded, continuations.later(later, logits))
+    if at_answer is None or is_watched or job.record:
+        at_answer, recorded = _with_donors(job, gradients)
+    assert at_answer is not None
+    return Piece(numbers, rows, at_answer, recorded, continuations.later(later, at_answer))

@@ -10,8 +10,9 @@ from lmc_interp.data.answers import Answers
 from lmc_interp.data.queries import Queries
 from lmc_interp.descriptions.twin import Twin
 from lmc_interp.descriptions.view import View
+from lmc_interp.devices import sent
 from lmc_interp.engine.action import Action
-from lmc_interp.engine.continuations import Continuations, require_room, split_logits
+from lmc_interp.engine.continuations import Continuations, require_room, split_answers
 from lmc_interp.engine.passes import Pass
 from lmc_interp.engine.rows import Rows
 from lmc_interp.engine.running import run_pass
@@ -30,8 +31,8 @@ class Repeated:
     def __init__(
         self, view: View, twin: Twin, queries: Queries, answers: Answers, common: Variant
     ) -> None:
-        index = torch.arange(len(queries), device=view.device)
-        self._answers, self._common = answers.tokens.to(index), common
+        index = torch.arange(len(queries))
+        self._answers, self._common = answers.tokens, common
         fed = Continuations.fed(self._answers)
         require_room(view.description, queries, fed.shape[1], "its answer")
         rows = Rows.of(queries, index, trimmed=True).continued(fed)
@@ -44,8 +45,7 @@ class Repeated:
         variant = Variant(actions=actions, common=self._common)
         logits, _ = run_pass(replace(self._job, variants=[variant]), gradients=True)
         assert logits is not None
-        first, later = split_logits(logits, self._job.rows, self._answers)
+        first, later = split_answers(logits, self._job.rows, self._answers)
         chances = first[0].log_softmax(dim=1, dtype=later.dtype)
-        return chances.gather(1, self._answers[:, :1].to(chances.device))[:, 0] + later[
-            0, :, 0
-        ], chances
+        own = chances.gather(1, sent(self._answers[:, :1], chances.device))[:, 0]
+        return own + later[0, :, 0], chances

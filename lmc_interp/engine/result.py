@@ -9,7 +9,6 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lmc_interp.counting import Rate
-from lmc_interp.data.answers import Answers
 from lmc_interp.data.queries import Queries
 from lmc_interp.engine.continuations import Continuations, Later
 from lmc_interp.engine.place import Place
@@ -55,21 +54,12 @@ class Result:
     @property
     def correct(self) -> Bool[Tensor, " query"]:
         """Whether the model gives each query's true answer, or one of its several. On the CPU."""
-        return self.verdict(self.task.true_answers(self.queries)).is_said(self.predictions).cpu()
-
-    def verdict(self, answers: Answers, index: Int[Tensor, " query"] | None = None) -> Verdict:
-        """What it makes of some answers. Without continuations, of their first tokens.
-
-        Args:
-            index: Which of the answers' queries it holds, if not all.
-        """
-        numbers = answers.numbers if index is None else answers.numbers_of(index)
-        first, later = answers.tokens[numbers, 0].to(self.answer_logits.device), None
-        if self.continuations and self.later is not None and answers in self.continuations.turns:
-            turns = self.continuations.turns[answers][numbers].to(self.later.device)
-            later = self.later.gather(1, turns[..., None].expand(-1, -1, 2))
-            require_numbers(later.flatten(start_dim=1), self.queries)
-        return Verdict(self._checked_logits, first, later)
+        answers, later = self.task.true_answers(self.queries), None
+        if self.continuations and self.later is not None:
+            require_numbers(self.later.flatten(start_dim=1), self.queries)
+            later = self.continuations.of_answers(self.later.cpu(), answers, answers.numbers)
+        first = answers.tokens[answers.numbers, 0]
+        return Verdict(first, torch.zeros(first.shape), later).is_said(self.predictions)
 
     @cached_property
     def _checked_logits(self) -> Float[Tensor, "query d_vocab"]:
@@ -82,11 +72,18 @@ class Result:
         return Rate.of(self.correct.numpy())
 
 
-def require_numbers(scores: Float[Tensor, "query n"], queries: Queries) -> None:
-    """Refuse logits that have overflowed, since the top one of those would be token 0."""
+def require_numbers(
+    scores: Float[Tensor, "query n"], queries: Queries, index: Int[Tensor, " query"] | None = None
+) -> None:
+    """Refuse logits that have overflowed, since the top one of those would be token 0.
+
+    Args:
+        index: Which of the queries the scores are of, if not all.
+    """
     is_broken = ~(scores.detach().amax(dim=1) < torch.inf)
     if is_broken.any():
-        query = queries[int(is_broken.byte().argmax())]
+        row = int(is_broken.byte().argmax())
+        query = queries[row if index is None else index[row]]
         raise FloatingPointError(
             f"The logits for {query.longest} are NaN or infinite. An intervention may be too large "
             "for the model's dtype: make it smaller, or load the model in float32."

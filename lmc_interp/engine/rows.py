@@ -15,7 +15,10 @@ from lmc_interp.data.queries import Queries
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Some queries on the model's device, perhaps each with the start of an answer behind it.
+    """Some queries, perhaps each with the start of an answer behind it.
+
+    They stay on the CPU, as does every index that is planned from them, so that a GPU is never
+    waited for to learn which tokens to work on.
 
     Sites count positions within the query. Names that start with `all_` include the continuation.
 
@@ -40,15 +43,15 @@ class Rows:
 
     @classmethod
     def of(cls, source: Queries, index: Int[Tensor, " row"], *, trimmed: bool = False) -> Rows:
-        """These rows of the queries, on the device of `index`."""
+        """These rows of the queries."""
         chosen = source[index]
         tokens = chosen.tokens[:, -int(chosen.lengths.max()) :] if trimmed else chosen.tokens
-        queries = replace(chosen, tokens=tokens.to(index.device))
+        queries = replace(chosen, tokens=tokens)
         return cls(queries, source, index, index.new_empty(len(index), 0), trimmed)
 
     def continued(self, continuation: Int[Tensor, "row token"], **options: Any) -> Rows:
         """The same queries with these tokens behind them."""
-        return replace(self, continuation=continuation.to(self.index), memo={}, **options)
+        return replace(self, continuation=continuation, memo={}, **options)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -81,7 +84,7 @@ class Rows:
     @cached_property
     def all_positions(self) -> Int[Tensor, "row column"]:
         """The position of each of `all_tokens`; -1 at padding."""
-        columns = torch.arange(self.all_width, device=self.index.device)
+        columns = torch.arange(self.all_width)
         positions = columns - self.width + self.lengths[:, None]
         return positions.where(self.all_tokens != self.queries.pad, -1)
 
@@ -93,7 +96,7 @@ class Rows:
     @cached_property
     def columns(self) -> Int[Tensor, "row pos"]:
         """The column of `all_tokens` at which each position lies."""
-        positions = torch.arange(self.all_width, device=self.index.device)
+        positions = torch.arange(self.all_width)
         return (positions + self.width - self.lengths[:, None]) % self.all_width
 
     @cached_property
@@ -108,3 +111,14 @@ class Rows:
         if self.is_generating:
             is_token[:, :-1] = False
         return is_token
+
+    @cached_property
+    def scored(self) -> tuple[Int[Tensor, " entry"], Int[Tensor, " entry"]]:
+        """The row and the step of each of those. A pass's answers have an entry for each."""
+        return self.is_scored.nonzero(as_tuple=True)  # type: ignore[return-value]
+
+    def scored_in(self, chosen: Int[Tensor, " n"]) -> tuple[Int[Tensor, " m"], Int[Tensor, " m"]]:
+        """For each scored token of a batch of these rows: its row there, and its entry."""
+        batch_row, step = self.is_scored[chosen].nonzero(as_tuple=True)
+        entries = self.is_scored.flatten().cumsum(dim=0).view_as(self.is_scored) - 1
+        return batch_row, entries[chosen[batch_row], step]

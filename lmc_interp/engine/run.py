@@ -9,6 +9,7 @@ from lmc_interp.data.answers import Answers
 from lmc_interp.data.queries import Queries, QueriesLike
 from lmc_interp.descriptions.view import View
 from lmc_interp.descriptions.views import Model, view_of
+from lmc_interp.devices import sent
 from lmc_interp.engine.budget import own_batches
 from lmc_interp.engine.continuations import Continuations
 from lmc_interp.engine.intervention import Intervention
@@ -101,15 +102,15 @@ def whole_results(
     wholes: list[Tensor] = []
     n_done = 0
     for piece in pieces:
-        assert piece.logits is not None
-        later = piece.logits[..., :0] if piece.later is None else piece.later
-        parts = [piece.logits, later, *(assemble(own, piece.recorded) for own in sites.values())]
+        assert piece.answers is not None
+        later = piece.answers[..., :0] if piece.later is None else piece.later
+        parts = [piece.answers, later, *(assemble(own, piece.recorded) for own in sites.values())]
         if len(piece.rows) == len(queries) and not piece.rows.is_trimmed:
             wholes = parts
         else:
             wholes = wholes or [p.new_empty(len(p), len(queries), *p.shape[2:]) for p in parts]
             for whole, part in zip(wholes, parts, strict=True):
-                whole[:, piece.rows.index] = part
+                whole.index_copy_(1, sent(piece.rows.index, part.device), part)
         n_done += len(piece.rows)
         if n_done == len(queries):
             for logits, later, *recordings in zip(*wholes, strict=True):

@@ -1,6 +1,6 @@
 """Running one pass, in the way that saves the most."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -10,6 +10,7 @@ from lmc_interp.descriptions.view import View
 from lmc_interp.engine.blocks import blocks_around
 from lmc_interp.engine.call_pass import run_call
 from lmc_interp.engine.passes import Outcome, Pass, Shortcuts
+from lmc_interp.engine.place import Place
 from lmc_interp.engine.resumed_pass import run_resumed
 from lmc_interp.engine.shortcuts import shortcuts_of
 from lmc_interp.engine.tree_pass import run_tree
@@ -26,17 +27,28 @@ def run_pass(job: Pass, gradients: bool = False) -> Outcome:
     view, rows = job.view, job.rows
     shortcuts = usable_shortcuts(view, job.variants[0])
     places = job.record + [a.place for variant in job.variants for a in variant.all_actions]
-    fits_a_tree = rows.all_width <= LONGEST_SHARED_QUERY and all(
-        "key" not in p.axes for p in places
-    )
-    work = len(rows) * rows.all_width * view.description.d_model**2
     shares_a_baseline = len(job.variants) > 1 or job.kept is not None
     with torch.set_grad_enabled(gradients):
-        if shortcuts.shares_tokens and fits_a_tree:
+        if job.most_rows is not None and shortcuts.resumes and shares_a_baseline:
+            return run_resumed(job, shortcuts)
+        if _grows_a_tree(shortcuts, places, rows.all_width):
             return run_tree(job)
-        if shortcuts.resumes and shares_a_baseline and work >= LEAST_RESUMED_WORK:
+        if shares_a_baseline and will_resume(view, shortcuts, places, len(rows), rows.all_width):
             return run_resumed(job, shortcuts)
         return run_call(job, shortcuts)
+
+
+def will_resume(
+    view: View, shortcuts: Shortcuts, places: Sequence[Place], n_rows: int, width: int
+) -> bool:
+    """Whether resuming is the best way for several variants that hook these places."""
+    is_worth_it = n_rows * width * view.description.d_model**2 >= LEAST_RESUMED_WORK
+    return shortcuts.resumes and is_worth_it and not _grows_a_tree(shortcuts, places, width)
+
+
+def _grows_a_tree(shortcuts: Shortcuts, places: Sequence[Place], width: int) -> bool:
+    is_short = width <= LONGEST_SHARED_QUERY
+    return shortcuts.shares_tokens and is_short and all("key" not in p.axes for p in places)
 
 
 def usable_shortcuts(view: View, variant: Variant) -> Shortcuts:

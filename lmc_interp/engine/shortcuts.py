@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from lmc_interp.descriptions.description import Description
 from lmc_interp.descriptions.trial import TRIAL_TOKENS, agree, checking, holds, trial_tokens
 from lmc_interp.descriptions.view import View
 from lmc_interp.engine.action import Action, Firing, Targets
 from lmc_interp.engine.call_pass import run_call
+from lmc_interp.engine.digest import SCORES, Digest
 from lmc_interp.engine.passes import Outcome, Pass, Shortcuts
 from lmc_interp.engine.place import Activations
 from lmc_interp.engine.resolve import places_of
@@ -19,7 +21,9 @@ from lmc_interp.engine.tree_pass import run_tree
 from lmc_interp.engine.variant import Variant
 from lmc_interp.sites import Site
 
-_ALL = Shortcuts(stops_early=True, unembeds_answers=True, resumes=True, shares_tokens=True)
+_ALL = Shortcuts(
+    stops_early=True, unembeds_answers=True, narrows_head=True, resumes=True, shares_tokens=True
+)
 _CHECKED: WeakKeyDictionary[Description, Shortcuts] = WeakKeyDictionary()
 
 
@@ -59,9 +63,21 @@ def _tried(view: View) -> Shortcuts:
         found = replace(found, unembeds_answers=False)
     return replace(
         found,
+        narrows_head=found.unembeds_answers and holds(lambda: _narrows(job, found, expected)),
         resumes=holds(lambda: is_right(run_resumed(job, found))),
         shares_tokens=bool(view.description.stages) and holds(lambda: is_right(run_tree(job))),
     )
+
+
+def _narrows(job: Pass, found: Shortcuts, expected: Tensor | None) -> bool:
+    """Whether some tokens' logits, spread over the vocabulary, come out as they do among all."""
+    assert expected is not None
+    tokens = torch.linspace(0, expected.shape[-1] - 1, 32).long()
+    queries = job.rows.queries[job.rows.scored[0]]
+    digest = Digest(job.view.task, queries, tokens.expand(len(queries), -1), False, False)
+    digested, _ = run_call(replace(job, digest=digest), replace(found, narrows_head=True))
+    assert digested is not None
+    return agree(digested[..., SCORES].to(expected), expected[..., tokens])
 
 
 def _trial_pass(view: View) -> Pass:
@@ -71,7 +87,7 @@ def _trial_pass(view: View) -> Pass:
     tokens[1, 1:3] = tokens[0, :2]
     if description.padding is not None:
         tokens[1, 0] = vocabulary.pad
-    both = torch.arange(2, device=view.device)
+    both = torch.arange(2)
     rows = Rows.of(vocabulary.like(tokens), both)
     if description.is_causal and tokens.shape[1] == TRIAL_TOKENS:
         rows = Rows.of(vocabulary.like(tokens[:, :-1]), both).continued(tokens[:, -1:])

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from lmc_interp.architectures.layout import Tree
+from lmc_interp.devices import sent
 from lmc_interp.engine.rows import Rows
 from lmc_interp.engine.variant import Variant
 
@@ -21,7 +22,7 @@ Grid = Int[Tensor, "variant row pos"]
 
 
 class TokenTree:
-    """The state of a pass between two stages.
+    """The state of a pass between two stages. Only `state` and `layout` are on the device.
 
     Attributes:
         state: One row with the residual of each distinct token; at first, the token ids.
@@ -31,20 +32,19 @@ class TokenTree:
         needed: Which positions anything still depends on.
     """
 
-    def __init__(self, rows: Rows, variants: Sequence[Variant], common: Variant) -> None:
-        self._rows, device = rows, rows.index.device
-        self._position = torch.arange(rows.all_width, device=device)
+    def __init__(
+        self, rows: Rows, variants: Sequence[Variant], common: Variant, device: torch.device
+    ) -> None:
+        self._rows, self._position = rows, torch.arange(rows.all_width)
         self._baseline_ids, n_baseline = _prefix_ids(rows, _groups(rows, [common])[0])
         self._variant_ids, self._n_ids = _variant_ids(
             rows, variants, self._baseline_ids, n_baseline
         )
         shape = (len(variants), len(rows), rows.all_width)
-        self.split = torch.zeros(shape, dtype=torch.bool, device=device)
+        self.split = torch.zeros(shape, dtype=torch.bool)
         self.needed = self._position < rows.all_lengths[:, None]
-        self.state = rows.by_position.reshape(1, -1)
-        self.offsets = (
-            torch.arange(self.state.shape[1], device=device).view(shape[1:]).expand(shape)
-        )
+        self.state = sent(rows.by_position.reshape(1, -1), device)
+        self.offsets = torch.arange(self.state.shape[1]).view(shape[1:]).expand(shape)
         self.regroup()
 
     def split_at(
@@ -85,19 +85,20 @@ class TokenTree:
         width, spare = self._rows.all_width, self._n_ids
         ids = self._variant_ids.where(self.split, self._baseline_ids).where(self.needed, spare)
         stand_in_of_id = ids.new_full((spare + 1,), -1)
-        stand_in_of_id.scatter_(0, ids.flatten(), torch.arange(ids.numel(), device=ids.device))
+        stand_in_of_id.scatter_(0, ids.flatten(), torch.arange(ids.numel()))
         is_in_use = stand_in_of_id >= 0
         is_in_use[spare] = False
         stand_ins = stand_in_of_id.masked_select(is_in_use)
 
-        self.state = self.state[0].index_select(0, self.offsets.take(stand_ins))[None]
+        device = self.state.device
+        self.state = self.state[0].index_select(0, sent(self.offsets.take(stand_ins), device))[None]
         self.offsets = (is_in_use.cumsum(dim=0) - 1).take(ids)
 
         positions = stand_ins % width
         own_query = self.offsets.view(-1, width).index_select(0, stand_ins // width)
-        itself = torch.arange(len(stand_ins), device=ids.device)[:, None]
+        itself = torch.arange(len(stand_ins))[:, None]
         context = own_query.where(self._position < positions[:, None], itself)
-        self.layout = Tree(positions[None], context)
+        self.layout = Tree(sent(positions[None], device), sent(context, device))
 
 
 def _groups(rows: Rows, variants: Sequence[Variant]) -> Int[Tensor, "variant row"]:
@@ -105,7 +106,7 @@ def _groups(rows: Rows, variants: Sequence[Variant]) -> Int[Tensor, "variant row
     groups = torch.stack([variant.alike(rows) for variant in variants])
     if not any(variant.actions for variant in variants):
         return groups
-    groups = groups * len(variants) + torch.arange(len(variants)).to(groups)[:, None]
+    groups = groups * len(variants) + torch.arange(len(variants))[:, None]
     # The length matters because position -1 depends on it.
     return groups * (rows.width + 1) + rows.lengths
 

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from lmc_interp.descriptions.attaching import Hook, attach
+from lmc_interp.devices import sent
 from lmc_interp.engine.action import Action, Targets
 from lmc_interp.engine.hooks import Recorded, acting, recording, targets_of
 from lmc_interp.engine.passes import Outcome, Pass
@@ -48,10 +49,10 @@ def _run_stages(job: Pass, detaching: ExitStack) -> Outcome:
             planned = _Planned(number, action, action.place.positions(rows))
             by_stage.setdefault(action.place.point.stage, []).append(planned)
 
-    scored_row, step = rows.is_scored.nonzero(as_tuple=True)
+    scored_row, step = rows.scored
     scored_position = rows.lengths[scored_row] - 1 + step
     common_actions = job.common.actions
-    tree = TokenTree(rows, job.variants, job.common)
+    tree = TokenTree(rows, job.variants, job.common, job.view.device)
     recorded: Recorded = {}
     has_followers_left = False
     for index, stage in enumerate(stages):
@@ -80,10 +81,12 @@ def _run_stages(job: Pass, detaching: ExitStack) -> Outcome:
         tree.state = getattr(job.twin.to_call(stage.module), stage.method)(tree.state, tree.layout)
     if not job.needs_logits:
         return None, recorded
-    answers = tree.offsets[:, scored_row, scored_position]
+    tokens = sent(tree.offsets[:, scored_row, scored_position].flatten(), tree.state.device)
     assert description.head is not None
-    logits = job.twin.to_call(description.head)(tree.state[0]).index_select(0, answers.flatten())
-    return logits.unflatten(0, answers.shape[:2]), recorded
+    answers = job.twin.to_call(description.head)(tree.state[0]).index_select(0, tokens)
+    if job.digest is not None:
+        answers = job.digest[torch.arange(len(scored_row)).repeat(len(job.variants))].of(answers)
+    return answers.unflatten(0, (len(job.variants), -1)), recorded
 
 
 def _split_reached(job: Pass, tree: TokenTree, own: list[_Planned], router: str | None) -> None:
@@ -94,7 +97,7 @@ def _split_reached(job: Pass, tree: TokenTree, own: list[_Planned], router: str 
         positions = planned.positions.clamp(min=0)
         if router is not None and (experts := planned.action.only_through(rows)) is not None:
             if routing is None:
-                routing = job.twin.to_call(router).route(tree.state.detach())[2][0]
+                routing = job.twin.to_call(router).route(tree.state.detach())[2][0].cpu()
             tokens = tree.offsets[planned.variant].gather(1, positions)
             reached = reached & _routed_to(experts, routing, tokens)
         tree.split_at(planned.variant, positions, reached)
@@ -125,7 +128,7 @@ def _in_every_variant(job: Pass, tree: TokenTree, action: Action) -> Targets:
 def _each_once(targets: Targets, tree: TokenTree) -> Targets:
     """One target for each token, of the several that queries with a shared prefix give."""
     stand_in = targets.token.new_full((tree.state.shape[1],), -1)
-    stand_in.scatter_(0, targets.token, torch.arange(len(targets.token), device=stand_in.device))
+    stand_in.scatter_(0, targets.token, torch.arange(len(targets.token)))
     [token] = (stand_in >= 0).nonzero(as_tuple=True)
     return Targets(
         targets.rows, targets.row[stand_in[token]], targets.column[stand_in[token]], token

@@ -13,6 +13,7 @@ from lmc_interp.data.spans import Span
 from lmc_interp.descriptions.description import Component, Description, Matrix, Point
 from lmc_interp.descriptions.matrices import Shown, by_expert
 from lmc_interp.descriptions.view import View
+from lmc_interp.devices import sent, sent_like
 from lmc_interp.engine.action import Action, Firing, Targets
 from lmc_interp.engine.intervention import Intervention, Weights
 from lmc_interp.engine.place import Activations, Place
@@ -184,7 +185,9 @@ class AddTerms(Action):
 
     def change(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
         inputs = {point: targets.gather(firing.inputs[point]) for point in self.reads}
-        return old + Shown.to(self.matrix, inputs).times(*self.tensors(old, targets))
+        experts, keys, values = self.tensors(targets)
+        terms = sent(experts, old.device), sent_like(keys, old), sent_like(values, old)
+        return old + Shown.to(self.matrix, inputs).times(*terms)
 
     @property
     def reads(self) -> tuple[Point, ...]:
@@ -194,16 +197,15 @@ class AddTerms(Action):
     def needs_positions(self) -> bool:
         return self.place.site.pos is not None
 
-    def tensors(self, like: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
+    def tensors(self, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
         """Experts, keys and values, as [term, ...] or [token, term, ...]."""
-        terms = self.terms
-        return terms.experts.to(like.device), terms.keys.to(like), terms.values.to(like)
+        return self.terms.experts, self.terms.keys, self.terms.values
 
     def alike(self, rows: Rows) -> Int[Tensor, " row"] | None:
         return None
 
     def only_through(self, rows: Rows) -> Int[Tensor, "row n"]:
-        return self.terms.experts.unique().to(rows.index).expand(len(rows), -1)
+        return self.terms.experts.unique().expand(len(rows), -1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,15 +214,13 @@ class AddOwnTerm(AddTerms):
 
     term_of_query: Int[Tensor, " query"]
 
-    def tensors(self, like: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
+    def tensors(self, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
         own = self.alike(targets.rows)[targets.row]
-        experts, keys, values = (
-            t.index_select(0, own)[:, None] for t in super().tensors(like, targets)
-        )
+        experts, keys, values = (t.index_select(0, own)[:, None] for t in super().tensors(targets))
         return experts, keys, values
 
     def alike(self, rows: Rows) -> Int[Tensor, " row"]:
-        return self.term_of_query.to(rows.index)[rows.index]
+        return self.term_of_query[rows.index]
 
     def only_through(self, rows: Rows) -> Int[Tensor, "row 1"]:
-        return self.terms.experts.to(rows.index)[self.alike(rows), None]
+        return self.terms.experts[self.alike(rows), None]

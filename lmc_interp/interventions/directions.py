@@ -30,7 +30,7 @@ def output_directions(
     with own_batches(), torch.inference_mode(False), torch.enable_grad():
         for piece in execute(view, queries, [Variant()], 1, [place], needs_logits=False):
             rows, resid = piece.rows, piece.recorded[place].clone().requires_grad_()
-            [logits] = lens_readings(view, site, rows, resid)
-            own = logits.gather(1, tokens.to(logits.device)[rows.index, None])
+            [[logits]] = lens_readings(view, site, rows, resid)
+            own = logits.gather(1, tokens[rows.index, None].to(logits.device))
             directions.append(torch.autograd.grad(own.sum(), resid)[0][0].sum(dim=1))
     return torch.cat(directions)

@@ -10,6 +10,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from lmc_interp.data.queries import Queries
+from lmc_interp.devices import sent_like
 from lmc_interp.engine.action import Firing, Targets
 from lmc_interp.engine.place import Activations, Place
 from lmc_interp.engine.rows import Rows
@@ -61,7 +62,7 @@ class AddNoise(Replace):
         wanted = list(zip(targets.row.tolist(), targets.position(self.place).tolist(), strict=True))
         if missing := [token for token in wanted if token not in drawn]:
             drawn |= zip(missing, self._drawn(targets.rows, missing), strict=True)
-        whole = torch.stack([drawn[token] for token in wanted]).to(old)
+        whole = sent_like(torch.stack([drawn[token] for token in wanted]), old)
         return old + self.noise.std * self.place.take(whole, targets.query)
 
     def check(self, queries: Queries) -> None:
@@ -75,7 +76,7 @@ class AddNoise(Replace):
     def _drawn(self, rows: Rows, tokens: list[tuple[int, int]]) -> list[Tensor]:
         """Noise for all the features of these rows and positions, whichever the site selects."""
         queries, lengths, seed = rows.by_position.tolist(), rows.lengths.tolist(), self.noise.seed
-        seeds = seed.values[rows.index.cpu()].tolist() if isinstance(seed, PerQuery) else None
+        seeds = seed.values[rows.index].tolist() if isinstance(seed, PerQuery) else None
         generator, drawn = torch.Generator(), []
         for row, position in tokens:
             own = int(seed) if seeds is None else seeds[row]  # type: ignore[arg-type]

@@ -180,6 +180,10 @@ def _listed(nodes: Nodes) -> tuple[Site, ...]:
 
 @dataclass(frozen=True, eq=False)
 class _Hold(Donate):
+    @property
+    def overwrites(self) -> bool:
+        return True
+
     def idle(self, rows: Rows) -> Bool[Tensor, "row column"]:
         return torch.ones_like(self.place.positions(rows), dtype=torch.bool)
 
@@ -189,6 +193,10 @@ class _PassOn(_Hold):
     """Adds what an earlier point has gained over its recording."""
 
     earlier: Point
+
+    @property
+    def overwrites(self) -> bool:
+        return False
 
     @property
     def reads(self) -> tuple[Point, ...]:

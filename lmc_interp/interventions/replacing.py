@@ -11,7 +11,7 @@ from lmc_interp.data.queries import Queries
 from lmc_interp.data.search import first_where
 from lmc_interp.data.spans import Span
 from lmc_interp.data.words import quoted
-from lmc_interp.devices import finest_dtype
+from lmc_interp.devices import sent_like
 from lmc_interp.engine.action import Action, Firing, Targets
 from lmc_interp.engine.donation import Donation
 from lmc_interp.engine.place import Activations, Place, lookup
@@ -39,12 +39,12 @@ class Replace(Action):
         raise NotImplementedError
 
     def change(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
-        new = self.new_values(old, targets, firing).to(old)
+        new = sent_like(self.new_values(old, targets, firing), old)
         if self.added is not None:
             return old + self.added * new
         if self.basis is None:
             return new
-        basis = lookup(self.basis.to(old.dtype), targets.query).to(old)
+        basis = sent_like(lookup(self.basis, targets.query), old)
         held = einsum(old - new, basis, "token d, token n d -> token n")
         return new + einsum(held, basis, "token n, token n d -> token d")
 
@@ -112,9 +112,6 @@ class Fill(Replace):
 
     def new_values(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
         values = self.table.values
-        if values.dtype == torch.float64:
-            values = values.to(finest_dtype(old.device))
-        values = values.to(old.device)
         chosen = targets.pick(self.place, values, targets.query % len(values))
         return chosen[..., -old.shape[-1] :] if "key" in self.place.axes else chosen
 
@@ -175,12 +172,16 @@ class FillRouter(Fill):
         new = super().change(old, targets, firing)
         logits = self.place.put(targets.gather(firing.output), new, targets.query)
         limits = torch.finfo(logits.dtype)
-        if ((logits == limits.max).sum(dim=1) > self.top_k).any():
-            raise ValueError(f"A token has {self.top_k} experts, so no more can be forced.")
-        if (logits == limits.min).all(dim=1).any():
-            raise ValueError("The router is barred from every expert. Use `memory_off` instead.")
+        too_many = ((logits == limits.max).sum(dim=1) > self.top_k).any()
+        none_left = (logits == limits.min).all(dim=1).any()
+        firing.complaints.append(
+            (f"A token has {self.top_k} experts, so no more can be forced.", too_many)
+        )
+        firing.complaints.append(
+            ("The router is barred from every expert. Use `memory_off` instead.", none_left)
+        )
         return new
 
     def new_values(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
         # A softmax over infinities is NaN.
-        return super().new_values(old, targets, firing).to(old).nan_to_num(nan=torch.nan)
+        return super().new_values(old, targets, firing).to(old.dtype).nan_to_num(nan=torch.nan)

@@ -7,6 +7,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from lmc_interp.descriptions.view import View
+from lmc_interp.devices import sent
 from lmc_interp.engine.action import Action, Firing, Targets
 from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.place import Activations
@@ -61,7 +62,8 @@ class _Rewriting(Action):
 
     def change(self, old: Activations, targets: Targets, firing: Firing) -> Activations:
         # A copy, since the old values are needed again if `rewrite` writes in place.
-        new = self.owner.rewrite(old.clone(), targets.query, targets.position(self.place))
+        query, pos = (sent(i, old.device) for i in (targets.query, targets.position(self.place)))
+        new = self.owner.rewrite(old.clone(), query, pos)
         if not isinstance(new, Tensor) or new.shape != old.shape:
             got = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
             raise ValueError(

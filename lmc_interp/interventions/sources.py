@@ -94,10 +94,10 @@ def from_cache(view: View, cache: ActivationCache | Mapping[str, Tensor], place:
         )
     origin = view.task.queries(tokens) if is_known else Queries(tokens)
     place.check(origin)
-    is_token = (view.task.is_token(tokens) if is_known else origin.is_token).to(view.device)
-    if "key" in place.axes and not origin.is_token.equal(is_token.cpu()):
+    is_token = (view.task.is_token(tokens) if is_known else origin.is_token).cpu()
+    if "key" in place.axes and not origin.is_token.equal(is_token):
         raise ValueError("To patch attention from a cache, pad on the left and no further.")
-    rows = Rows.of(origin, torch.arange(len(origin), device=view.device))
+    rows = Rows.of(origin, torch.arange(len(origin)))
     values = read(place, activation, rows, padded_offsets(is_token, rows.width)[None])[0]
     return Table(values, origin if is_known else None, is_per_query=True, width=rows.width)
 
@@ -136,5 +136,5 @@ def from_mean(view: View, source: Mean, place: Place) -> Table:
         total = sum(piece.recorded[whole][0].sum(dim=0, dtype=finest) for piece in pieces)
         view.memo[key] = total / len(queries)
     columns = view.memo[key]
-    first_query = columns.new_zeros(len(columns), dtype=torch.long)
+    first_query = torch.zeros(len(columns), dtype=torch.long)
     return Table(place.take(columns, first_query)[None], queries[0])

@@ -1,6 +1,7 @@
 """The logit lens: what the model would answer from the residual at each layer and position."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import pandas as pd
@@ -16,7 +17,7 @@ from lmc_interp.descriptions.views import Model, view_of
 from lmc_interp.engine.answers import usual_answers
 from lmc_interp.engine.grids import as_grid, every_position
 from lmc_interp.engine.intervention import Intervention
-from lmc_interp.engine.lens import lens_places, lens_readings
+from lmc_interp.engine.lens import lens_digests, lens_places, lens_readings
 from lmc_interp.engine.measuring import Measuring, MetricLike, named_metrics
 from lmc_interp.engine.metrics import correct, flips_to, probability
 from lmc_interp.engine.planner import execute
@@ -86,16 +87,19 @@ def read_layers(
     *interventions: Intervention,
 ) -> Float[Tensor, "metric layer pos query"]:
     """The metrics of the lens's logits at each layer and position of a residual site."""
-    places, take = lens_places(view, site), Measuring(view, queries, metrics)
+    places, take = lens_places(view, site), Measuring(view, queries, metrics, feeds=False)
     variant = Variant.bind(view, interventions)
     parts = []
     for piece in execute(view, queries, [variant], 1, places, needs_logits=False):
         rows, recorded = piece.rows, torch.cat([piece.recorded[place] for place in places])
-        readings = [
-            take(Result(view.task, rows.queries, logits), rows.index)
-            for logits in lens_readings(view, site, rows, recorded)
-        ]
-        parts.append(torch.stack(readings, dim=1).unflatten(1, (len(places), -1)))
+        if take.digest is not None:
+            digested = lens_digests(view, site, rows, recorded, take.digest)
+            values = take.of_digested(digested, rows.index.repeat(len(digested) // len(rows)))
+        else:
+            readings = chain.from_iterable(lens_readings(view, site, rows, recorded))
+            results = (Result(view.task, rows.queries, logits) for logits in readings)
+            values = torch.cat([take(result, rows.index) for result in results], dim=1)
+        parts.append(values.view(len(metrics), len(places), -1, len(rows)))
     return torch.cat(parts, dim=-1)
 
 

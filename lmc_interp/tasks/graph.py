@@ -11,6 +11,7 @@ from lmc_interp.data.facts import Chain, Fact
 from lmc_interp.data.graph import KnowledgeGraph
 from lmc_interp.data.queries import Queries, QueriesLike, as_queries
 from lmc_interp.data.search import first_where, matching
+from lmc_interp.devices import sent
 from lmc_interp.tasks.task import Logits, Names, Task, Tokens, no_true_answer
 
 
@@ -55,7 +56,7 @@ class GraphTask(Task):
         n_entities = self.kg.vocab.n_entities
         best, entity = logits[:, :n_entities].max(dim=1)
         rival, other = logits[:, n_entities:].max(dim=1)
-        is_atomic = queries.lengths.to(logits.device) <= 2
+        is_atomic = sent(queries.lengths <= 2, logits.device)
         return torch.where(is_atomic & (rival > best), other + n_entities, entity)
 
     def true_answers(self, queries: Queries) -> Answers:

@@ -10,6 +10,7 @@ from torch import Tensor
 from lmc_interp.architectures.layout import Layout, Tree
 from lmc_interp.data.graph import KnowledgeGraph, split_name
 from lmc_interp.data.queries import Queries
+from lmc_interp.devices import sent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,11 +89,8 @@ class Batches:
         entities = self.heads[np.concatenate(by_hop[: 1 if self.is_even else 2])]
         _, relations, answers = self.triples[np.concatenate(by_hop)].T
         tokens = np.concatenate([entities, relations])[None]
-        return Batch(self._sent(tokens), self.layout, self._sent(answers.copy()))
-
-    def _sent(self, array: Int[np.ndarray, "*shape"]) -> Int[Tensor, "*shape"]:
-        """A blocking copy would wait for the card to finish the step before."""
-        return torch.from_numpy(array).to(self.device, non_blocking=self.device.type == "cuda")
+        inputs, targets = (sent(torch.tensor(each), self.device) for each in (tokens, answers))
+        return Batch(inputs, self.layout, targets)
 
     def _layout(self) -> Tree:
         """One token per entity, then one per query: the last token of that query."""

@@ -16,6 +16,12 @@ aten = torch.ops.aten
 NAME = "fake"
 FLOAT64 = True  # False: refuse doubles, as MPS does.
 
+waits = []  # The operators so far that would have made the host wait for a CUDA card.
+
+_READ_BY_THE_HOST = {
+    *(aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten.bincount),
+    *(aten._unique2, aten.unique_dim, aten.unique_consecutive, aten._linalg_svd),
+}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _TAKE_CPU_SCALARS = {aten.masked_fill_, aten.fill_, aten.index_fill, aten._foreach_mul_, *_INDEXING}
 
@@ -89,6 +95,17 @@ def _device_of(op, args, kwargs):
     return devices.pop()
 
 
+def _makes_the_host_wait(op, args, kwargs, device):
+    packet = op.overloadpacket
+    if packet in (aten.copy_, aten._to_copy):
+        source = args[packet is aten.copy_]
+        is_queued = kwargs.get("non_blocking") or args[2:] == (True,)
+        return device.type == "cpu" or (source.is_cpu and not is_queued)
+    if packet in _INDEXING:  # A mask is counted first, and a host's index is copied first.
+        return any(index.dtype == torch.bool or index.is_cpu for index in _tensors(args[1]))
+    return packet in _READ_BY_THE_HOST
+
+
 def _run(op, *args, **kwargs):
     if (
         torch.is_inference_mode_enabled()
@@ -96,6 +113,8 @@ def _run(op, *args, **kwargs):
     ):
         return out
     device = _device_of(op, args, kwargs)
+    if _makes_the_host_wait(op, args, kwargs, device):
+        waits.append(op)
     if kwargs.get("generator") is not None and device.type == NAME:
         raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'")
     if not FLOAT64 and op is aten._to_copy.default and kwargs.get("dtype") == torch.float64:
@@ -126,7 +145,9 @@ for _name in ("empty.memory_format", "empty_strided", "arange", "arange.start", 
     _op = getattr(getattr(aten, _packet), _overload or "default")
     _library.impl(_name, lambda *a, _op=_op, **k: _run(_op, *a, **k), "PrivateUse1")
 _library.impl(
-    "_copy_from", lambda src, dst, _=False: _run(aten.copy_.default, dst, src), "PrivateUse1"
+    "_copy_from",
+    lambda src, dst, queued=False: _run(aten.copy_.default, dst, src, queued),
+    "PrivateUse1",
 )
 # Autocast is accepted, and casts nothing.
 _autocast = torch.library.Library("_", "IMPL")
