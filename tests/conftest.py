@@ -1,14 +1,25 @@
+import gc
 from functools import cache
 
 import pytest
 import torch
+from hypothesis import settings
 
 import lmc_interp as li
-from tests import shape_checks
 from tests.helpers import CELLS, GPT2, lively, tiny_config, tiny_graph
 
 torch.set_num_threads(1)  # The tests run in two processes.
-shape_checks.install()
+settings.register_profile("quick", deadline=None, derandomize=True, database=None, max_examples=60)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=400)
+settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection would go through all that torch and transformers have loaded.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

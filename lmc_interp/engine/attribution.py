@@ -72,7 +72,7 @@ def attribute(
         varied = varied.at(**{units: axes.values[units]})  # type: ignore[union-attr]
     n_units = 1 if units is None else len(axes.values[units])
     effects = torch.zeros(len(outer), len(checked), n_units, dtype=torch.float64)
-    take = Measuring(view, checked, [metric])
+    take, baseline = Measuring(view, checked, [metric]), torch.empty_like(effects[0, :, 0])
     for cells in _groups(view, varied, outer, together=steps == 1):
         for step in range(steps):
             opening, leaves = 0.0 if steps == 1 else (step + 0.5) / steps, Leaves()
@@ -82,13 +82,14 @@ def attribute(
                 for action in actions
             ]
             variant = Variant(common.interventions, common.actions + gated, common.weight_changes)
-            for action, targets, slope in backpropagated(view, take, variant, leaves):
+            for action, targets, slope in backpropagated(view, take, variant, leaves, baseline):
                 assert isinstance(action, _Gated)
                 by_unit = slope.cpu().to(effects).view(len(slope), -1) / steps
                 effects[action.cell].index_add_(0, targets.query, by_unit)
     if not effects.isfinite().all():
         raise ValueError("The gradients are not finite, as under an infinite logit. Use `sweep`.")
-    baseline = measure(view, checked, [common], 1, [metric])[0, 0]
+    if steps > 1:  # Otherwise the gates were shut.
+        baseline = measure(view, checked, [common], 1, [metric])[0, 0]
     values = (effects.mT + baseline).view(*map(len, outer.values.values()), n_units, len(checked))
     values = values if units is None else values.movedim(-2, list(axes.values).index(units))
     grid = as_grid(values, axes.labels, checked, metric, of_positions=lists_positions(over, axes))

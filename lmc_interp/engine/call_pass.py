@@ -1,7 +1,7 @@
 """A pass as one call of the model's own `forward`, with each variant's rows after the last's."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,16 +10,17 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lmc_interp.descriptions.attaching import READS, Hook
-from lmc_interp.descriptions.calling import Stop, call
+from lmc_interp.descriptions.calling import Stop, call, running_layers
 from lmc_interp.devices import sent
 from lmc_interp.engine.blocks import blocks_around
 from lmc_interp.engine.hooks import Offsets, Recorded, acting, recording, shared_work, work_of
 from lmc_interp.engine.passes import Outcome, Pass, Shortcuts
 from lmc_interp.engine.place import Place
+from lmc_interp.engine.tokenwise import on_some_tokens, run_wrapped
 
 
 def run_call(job: Pass, shortcuts: Shortcuts) -> Outcome:
-    """Every token of every variant goes through every layer."""
+    """Every variant goes through every layer."""
     rows, count = job.rows, len(job.variants)
     batch_rows = torch.arange(count * len(rows))
     offsets, chosen = offsets_of(job, batch_rows.view(count, -1)), batch_rows % len(rows)
@@ -28,7 +29,10 @@ def run_call(job: Pass, shortcuts: Shortcuts) -> Outcome:
         work += work_of(variant.actions, rows, own)
     recorded: Recorded = {}
     hooks = acting(work, job.donated) + recorders(job, job.record, offsets, recorded, shortcuts)
-    answers = answers_of_call(job, chosen, hooks, shortcuts)
+    with ExitStack() as stack:
+        if shortcuts.resumes:
+            stack.enter_context(_skipping_unread_tokens(job, chosen, hooks))
+        answers = answers_of_call(job, chosen, hooks, shortcuts)
     return None if answers is None else answers.unflatten(0, (count, -1)), recorded
 
 
@@ -81,6 +85,7 @@ def answers_of_call(
     ]
     scored = scored_tokens(job, chosen)
     digest = None if job.digest is None else job.digest[rows.scored_in(chosen)[1]]
+    hooks = [*outer, *hooks]
     picks_early = shortcuts.unembeds_answers and not any("unembed" in h.point.name for h in hooks)
     narrows = picks_early and shortcuts.narrows_head and digest is not None and digest.is_narrow
     with ExitStack() as stack:
@@ -91,7 +96,7 @@ def answers_of_call(
             stack.enter_context(job.twin.wrapping(description.head, partial(_only_at, scored)))
         mask = sent(is_token, view.device) if is_ragged or rows.n_cached else None
         fresh = sent(tokens[:, rows.n_cached :], view.device)
-        logits = call(job.twin, description, fresh, mask, [*outer, *hooks], job.cache)
+        logits = call(job.twin, description, fresh, mask, hooks, job.cache)
     if logits is None:
         return None
     logits = logits[:, 0] if picks_early else logits[tuple(sent(i, logits.device) for i in scored)]
@@ -107,6 +112,35 @@ def scored_tokens(job: Pass, chosen: Int[Tensor, " n"]) -> tuple[Tensor, Tensor]
     own, step = (each[entry] for each in rows.scored)
     positions = (rows.lengths + job.view.task.answer_positions(rows.queries))[own] + step
     return batch_row, columns_of(job)[own, positions] - rows.n_cached
+
+
+def is_scored(job: Pass, chosen: Int[Tensor, " n"]) -> Bool[Tensor, "n column"]:
+    """`scored_tokens` as a mask."""
+    mask = torch.zeros(len(chosen), job.rows.all_width - job.rows.n_cached, dtype=torch.bool)
+    return mask.index_put_(scored_tokens(job, chosen), torch.tensor(True))
+
+
+def _skipping_unread_tokens(
+    job: Pass, chosen: Int[Tensor, " n"], hooks: Sequence[Hook]
+) -> AbstractContextManager[None]:
+    """Nothing reads what padding gains in a layer, or in the last, what unscored tokens do."""
+    description, hooked = job.view.description, [hook.point for hook in hooks]
+    is_token = job.rows.all_tokens != job.rows.queries.pad
+    is_token = is_token if description.padding != "right" else _batch(job)[1]
+    is_token = is_token[chosen, job.rows.n_cached :]
+    last = None if job.record or description.has_coda else description.n_layers - 1
+    is_ragged = not is_token.all()
+
+    def run_layer(layer: int, run: Callable[[], Any]) -> Any:
+        if layer != last and not is_ragged:
+            return run()
+        wrapper = partial(
+            on_some_tokens, is_scored(job, chosen) if layer == last else is_token, None
+        )
+        wrappers = dict.fromkeys(description.layers[layer].tokenwise, wrapper)
+        return run_wrapped(job, layer, run, wrappers, hooked)
+
+    return running_layers(job.twin, description, run_layer)
 
 
 def _batch(job: Pass) -> tuple[Int[Tensor, "row column"], Bool[Tensor, "row column"]]:

@@ -83,9 +83,13 @@ def gradients(
 
 
 def backpropagated(
-    view: View, take: Measuring, variant: Variant, leaves: Leaves
+    view: View, take: Measuring, variant: Variant, leaves: Leaves, values: Tensor | None = None
 ) -> Iterator[tuple[Action, Targets, Tensor]]:
-    """Run a variant, and give each leaf of its actions as the gradient of the one metric."""
+    """Run a variant, and give each leaf of its actions as the gradient of the one metric.
+
+    Args:
+        values: Is filled with each query's metric.
+    """
     pieces = take.pieces(
         [variant], 1, gradients=True, keeps_queries_together=not take.goes_by_parts
     )
@@ -93,7 +97,8 @@ def backpropagated(
         with torch.inference_mode(False), torch.enable_grad():
             if (piece := next(pieces, None)) is None:
                 return
-            total, found = take.of_piece(piece).sum(), leaves.copy()
+            [[measured]], found = take.of_piece(piece), leaves.copy()
+            total = measured.sum()
             leaves.clear()
             if found and not total.requires_grad:
                 raise ValueError(
@@ -102,6 +107,8 @@ def backpropagated(
                 )
             tensors = [leaf for _, _, leaf in found]
             slopes = torch.autograd.grad(total, tensors, materialize_grads=True) if found else ()
+        if values is not None:
+            values[piece.rows.index] = measured.detach()
         for (action, targets, _), slope in zip(found, slopes, strict=True):
             yield action, targets, slope
 

@@ -8,7 +8,6 @@ that injects its input resumes rightly too.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,14 +24,14 @@ from lmc_interp.devices import sent
 from lmc_interp.engine.call_pass import (
     answers_of_call,
     columns_of,
+    is_scored,
     offsets_of,
     recorders,
-    scored_tokens,
 )
 from lmc_interp.engine.hooks import Offsets, Recorded, Work, acting, shared_work, work_of
 from lmc_interp.engine.passes import Outcome, Pass, Shortcuts
 from lmc_interp.engine.place import Place
-from lmc_interp.modules import all_modules, module_at
+from lmc_interp.engine.tokenwise import Wrappers, is_inside, on_some_tokens, run_wrapped
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,18 +50,24 @@ class Baseline:
 
 @dataclass(frozen=True, eq=False)
 class Reruns:
-    """Rows of a pass under some of its variants, and where each leaves the baseline."""
+    """Rows of a pass under some of its variants, and where each leaves the baseline.
+
+    Attributes:
+        projecting: Its first layer or, if that is changed only after attention's projections, the
+            next.
+    """
 
     variant: Int[Tensor, " rerun"]
     row: Int[Tensor, " rerun"]
     layer: Int[Tensor, " rerun"]
+    projecting: Int[Tensor, " rerun"]
     position: Int[Tensor, " rerun"]
 
     def __len__(self) -> int:
         return len(self.row)
 
     def __getitem__(self, index: Int[Tensor, " chosen"]) -> Reruns:
-        return Reruns(self.variant[index], self.row[index], self.layer[index], self.position[index])
+        return Reruns(*(column[index] for column in vars(self).values()))
 
 
 def run_again(
@@ -133,27 +138,19 @@ class _Layers:
         job, description = self.job, self.job.view.description
         if layer < self.reruns.layer.min():
             return with_first(self.baseline.outputs[layer], self._as_in_the_baseline(layer))
-        live = needed = self.is_late & (self.reruns.layer[:, None] <= layer)
+        needed = self.is_late & (self.reruns.layer[:, None] <= layer)
         if layer == description.n_layers - 1 and not self.recorded and not description.has_coda:
-            needed = torch.zeros_like(live)  # What leaves it goes only to the logits.
-            needed[scored_tokens(job, self.reruns.row)] = True
-            needed &= live
-        hooked = [point for point in self.hooked if point.layer == layer]
-        with ExitStack() as stack:
-            for path, wrapper in self._wrappers(layer, live, needed).items():
-                if not any(is_inside(job.view, point, path) for point in hooked):
-                    stack.enter_context(job.twin.wrapping(path, wrapper))
-            output = run()
+            needed &= is_scored(job, self.reruns.row)  # What leaves it goes only to the logits.
+        output = run_wrapped(job, layer, run, self._wrappers(layer, needed), self.hooked)
         earlier = self._as_in_the_baseline(layer)
         return with_first(
             output, first_of(output).where(sent(needed[..., None], earlier.device), earlier)
         )
 
-    def _wrappers(
-        self, layer: int, live: Bool[Tensor, "rerun pos"], needed: Bool[Tensor, "rerun pos"]
-    ) -> dict[str, Callable[..., Any]]:
+    def _wrappers(self, layer: int, needed: Bool[Tensor, "rerun pos"]) -> Wrappers:
         """A sublayer whose output will be overwritten, as on a path, need not be computed."""
-        parts, nothing = self.job.view.description.layers[layer], torch.zeros_like(live)
+        parts, nothing = self.job.view.description.layers[layer], torch.zeros_like(needed)
+        live = self.is_late & (self.reruns.projecting[:, None] <= layer)
         is_recorded = any(p.layer == layer and p.kind != "hook_resid_post" for p in self.recorded)
         overwritten = [
             action.place.point
@@ -164,13 +161,13 @@ class _Layers:
         if any(point.kind in ("hook_attn_out", "attn.hook_z") for point in overwritten):
             live = nothing
         wrappers: dict[str, Callable[..., Any]] = {
-            path: partial(_on_some_tokens, nothing if path in unread else needed, None)
+            path: partial(on_some_tokens, nothing if path in unread else needed, None)
             for path in parts.tokenwise
         }
         for path in parts.projections:
             projected = self.baseline.projected.get((layer, path))  # A pass may stop before it.
             if projected is not None and projected.shape[:2] == (len(self.job.rows), live.shape[1]):
-                wrappers[path] = partial(_on_some_tokens, live, self._for_each_rerun(projected))
+                wrappers[path] = partial(on_some_tokens, live, self._for_each_rerun(projected))
         return wrappers
 
     def _as_in_the_baseline(self, layer: int) -> Tensor:
@@ -178,14 +175,6 @@ class _Layers:
 
     def _for_each_rerun(self, by_row: Tensor) -> Tensor:
         return by_row.index_select(0, sent(self.reruns.row, by_row.device))
-
-
-def is_inside(view: View, point: Point, path: str) -> bool:
-    """Whether a point is reached only if the `forward` of the module at a path runs."""
-    key = ("modules within", path)
-    if key not in view.memo:
-        view.memo[key] = set(all_modules(module_at(view.root, path))[1:])
-    return module_at(view.root, point.module) in view.memo[key]
 
 
 def _is_in_a_body(view: View, point: Point) -> bool:
@@ -196,26 +185,3 @@ def _is_in_a_body(view: View, point: Point) -> bool:
 def _precedes(view: View, point: Point, start: int) -> bool:
     """Whether a call that starts at this layer never reaches the point."""
     return point.layer is not None and point.layer < start and _is_in_a_body(view, point)
-
-
-def _on_some_tokens(
-    wanted: Bool[Tensor, "row pos"],
-    elsewhere: Tensor | None,
-    forward: Callable[..., Any],
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """A module's output at the wanted tokens. At the others it is `elsewhere`, or zero."""
-    if len(args) != 1 or kwargs or args[0].shape[:-1] != wanted.shape or wanted.all():
-        return forward(*args, **kwargs)  # Some MLPs are handed the residual too.
-    [tokens] = wanted.flatten().nonzero(as_tuple=True)
-    if not len(tokens) and elsewhere is not None:
-        return elsewhere
-    # Even where none is wanted, one shows what form the output has.
-    tokens = sent(tokens if len(tokens) else tokens.new_zeros(1), args[0].device)
-    output = forward(args[0].flatten(end_dim=1).index_select(0, tokens)[None])
-    computed = first_of(output)[0]
-    if elsewhere is None:
-        elsewhere = computed.new_zeros(*wanted.shape, computed.shape[-1])
-    whole = elsewhere.flatten(end_dim=1).index_copy_(0, tokens, computed)
-    return with_first(output, whole.view(elsewhere.shape))

@@ -22,11 +22,16 @@ from lmc_interp.descriptions.view import View
 from lmc_interp.devices import sent
 from lmc_interp.engine.call_pass import run_call
 from lmc_interp.engine.passes import Outcome, Pass, Shortcuts
-from lmc_interp.engine.resumed_call import Baseline, Reruns, is_inside, run_again
+from lmc_interp.engine.resumed_call import Baseline, Reruns, run_again
+from lmc_interp.engine.tokenwise import is_inside
 from lmc_interp.engine.variant import Variant
 
 # On fewer tokens, matrix products wait for their weights.
 ENOUGH_TOKENS = 256
+_AFTER_PROJECTIONS = (
+    *("attn.hook_pattern", "attn.hook_z", "hook_attn_out", "hook_resid_mid"),
+    *("mlp.", "hook_mlp_out", "memory.", "hook_resid_post"),
+)
 
 
 def run_resumed(job: Pass, shortcuts: Shortcuts) -> Outcome:
@@ -41,7 +46,8 @@ def run_resumed(job: Pass, shortcuts: Shortcuts) -> Outcome:
     answers = None if unchanged is None else unchanged.repeat(count, 1, 1)
     recorded = {place: values.repeat_interleave(count, dim=0) for place, values in recorded.items()}
     variant, row = (positions < rows.all_width).nonzero(as_tuple=True)
-    reruns = Reruns(variant, row, layers[variant], positions[variant, row])
+    projects = torch.tensor([_first_projecting_layer(each) for each in job.variants])
+    reruns = Reruns(variant, row, layers[variant], projects[variant], positions[variant, row])
     for some in _calls(job, reruns):
         changed = run_again(job, shortcuts, kept["baseline"], some, recorded)
         if answers is not None and changed is not None:
@@ -100,6 +106,12 @@ def _first_layer(view: View, variant: Variant) -> int:
         return point.layer + is_after_it
 
     return min((needed_for(action.place.point) for action in variant.actions), default=0)
+
+
+def _first_projecting_layer(variant: Variant) -> int:
+    """The first layer whose queries, keys and values it can change."""
+    points = (action.place.point for action in variant.actions)
+    return min(((p.layer or 0) + p.kind.startswith(_AFTER_PROJECTIONS) for p in points), default=0)
 
 
 def _first_positions(job: Pass, variant: Variant) -> Int[Tensor, " row"]:

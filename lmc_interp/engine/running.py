@@ -52,8 +52,13 @@ def _grows_a_tree(shortcuts: Shortcuts, places: Sequence[Place], width: int) -> 
 
 
 def usable_shortcuts(view: View, variant: Variant) -> Shortcuts:
-    """The model's shortcuts, or none if somebody's code would notice."""
-    return Shortcuts() if needs_plain_calls(view, variant) else shortcuts_of(view)
+    """The model's shortcuts, less those that somebody's code would notice."""
+    if view.is_observed:
+        return Shortcuts()
+    own = shortcuts_of(view)
+    if needs_plain_calls(view, variant):
+        return Shortcuts(unembeds_answers=own.unembeds_answers, narrows_head=own.narrows_head)
+    return own
 
 
 @contextmanager

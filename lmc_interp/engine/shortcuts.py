@@ -33,8 +33,8 @@ def shortcuts_of(view: View) -> Shortcuts:
     if description.is_trusted:
         return _ALL
     if description not in _CHECKED:
-        with checking(view.device):
-            _CHECKED[description] = _tried(view)
+        with checking(view.device):  # On a twin, which no `applied` block acts on.
+            _CHECKED[description] = _tried(replace(view, root=view.twin().root, memo={}))
     return _CHECKED[description]
 
 
@@ -61,10 +61,12 @@ def _tried(view: View) -> Shortcuts:
     found = Shortcuts(stops_early=True, unembeds_answers=True)
     if view.description.head is None or not holds(lambda: is_right(run_call(job, found))):
         found = replace(found, unembeds_answers=False)
+    # Variants that share a call skip fewer layers than those that have one each.
+    resuming, apart = replace(found, resumes=True), replace(job, most_rows=len(job.rows))
     return replace(
         found,
         narrows_head=found.unembeds_answers and holds(lambda: _narrows(job, found, expected)),
-        resumes=holds(lambda: is_right(run_resumed(job, found))),
+        resumes=holds(lambda: all(is_right(run_resumed(each, resuming)) for each in (job, apart))),
         shares_tokens=bool(view.description.stages) and holds(lambda: is_right(run_tree(job))),
     )
 

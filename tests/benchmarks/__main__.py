@@ -7,7 +7,7 @@ from importlib.metadata import version
 import pandas as pd
 import torch
 
-from tests.benchmarks import files, functions, language, scaling, studies, training
+from tests.benchmarks import files, functions, language, plain_ways, scaling, studies, training
 from tests.benchmarks.sizes import SIZES
 
 SUITES = {
@@ -17,11 +17,21 @@ SUITES = {
     "forward": studies.forward,
     "training": training.training,
     "scaling": scaling.scaling,
-    "gpt2": language.patching,
     "files": files.reading,
     "explorer": functions.explorer,
     "functions": functions.functions,
 }
+# These have one size.
+OF_OTHER_MODELS = {
+    "gpt2": language.gpt2,
+    "smol": language.smol,
+    "mixture": language.mixture,
+    "lens": language.lens,
+    "paths": language.paths,
+    "traces": language.traces,
+    "plain-ways": plain_ways.plain_ways,
+}
+SUITES |= OF_OTHER_MODELS
 
 parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
 parser.add_argument("--size", choices=SIZES, nargs="+", default=list(SIZES))
@@ -36,7 +46,8 @@ print(", ".join(f"{name} {version(name)}" for name in libraries))
 for name in options.size:
     size = SIZES[name](options.device, options.repeats)
     for suite in options.only:
-        table = pd.DataFrame(SUITES[suite](size))
+        applies = size.is_trained or suite not in OF_OTHER_MODELS
+        table = pd.DataFrame(SUITES[suite](size) if applies else [])
         if table.empty:
             continue
         print(

@@ -90,12 +90,14 @@ def interventions(model, queries, donors, gap):
 
 
 def editors(model, facts, tails, queries, probes=None, key_at=None, **text):
+    brief = {} if text else {"refine": 1, "preserve": model.kg.split("atomic")}
+
     def logits(edit):
         return li.run(model, queries, edit).answer_logits
 
     @cache
     def jointly(method="default"):
-        return li.edit_jointly(model, facts, tails, method=method, key_at=key_at, **text)
+        return li.edit_jointly(model, facts, tails, method=method, key_at=key_at, **text | (brief if method == "default" else {}))
 
     def saved():
         with tempfile.TemporaryDirectory() as folder:
@@ -121,7 +123,7 @@ def editors(model, facts, tails, queries, probes=None, key_at=None, **text):
         "edit_rome": lambda: logits(li.edit_rome(model, facts[0], tails[0], **one)),
         **{m: lambda m=m: logits(jointly(m)) for m in ("default", "memit", "finetune")},
         "edit again": lambda: logits(
-            li.edit_jointly(model, facts[0], tails[1], after=jointly(), **one)
+            li.edit_jointly(model, facts[0], tails[1], after=jointly(), **one | brief)
         ),
         "forget": lambda: logits(li.forget(model, facts[0], **one)),
         "save an edit": saved,

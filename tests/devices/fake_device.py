@@ -6,7 +6,6 @@ process of its own.
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import (
     _DummyBackendModule,
     _setup_privateuseone_for_python_backend,
@@ -73,8 +72,21 @@ class Fake(torch.Tensor):
         return self.cpu().numpy(force=True)
 
 
+def _mapped(function, value):
+    """torch's own `tree_map` takes longer than the operators do."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)([_mapped(function, item) for item in value])
+    if type(value) is dict:
+        return {key: _mapped(function, item) for key, item in value.items()}
+    return value
+
+
 def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    found = []
+    _mapped(found.append, tree)
+    return found
 
 
 def _device_of(op, args, kwargs):
@@ -119,21 +131,18 @@ def _run(op, *args, **kwargs):
         raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'")
     if not FLOAT64 and op is aten._to_copy.default and kwargs.get("dtype") == torch.float64:
         raise TypeError("Cannot convert a MPS Tensor to float64 dtype (cast within a copy)")
-    real_args, real_kwargs = tree_map(
-        lambda x: x.real_ if isinstance(x, Fake) else x, (args, kwargs)
-    )
+    real_args, real_kwargs = _mapped(lambda x: getattr(x, "real_", x), (args, kwargs))
     if "device" in kwargs:
         real_kwargs["device"] = torch.device("cpu")
     if op is aten._to_copy.default:
         real_kwargs.pop("pin_memory", None)
-    with torch.autocast("cpu", enabled=False):
-        out = op(*real_args, **real_kwargs)
+    out = op(*real_args, **real_kwargs)
     if device.type != NAME:
         return out
-    given = {id(t.real_): t for t in _tensors((args, kwargs)) if isinstance(t, Fake)}
     if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
-        return tree_map(lambda x: given.get(id(x), x), out)
-    out = tree_map(lambda x: Fake(x, device) if isinstance(x, torch.Tensor) else x, out)
+        given = {id(t.real_): t for t in _tensors((args, kwargs)) if isinstance(t, Fake)}
+        return _mapped(lambda x: given.get(id(x), x), out)
+    out = _mapped(lambda x: Fake(x, device), out)
     return return_and_correct_aliasing(op, args, kwargs, out) if op._schema.is_mutable else out
 
 

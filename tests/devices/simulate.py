@@ -1,26 +1,30 @@
-"""Runs `calls` on the simulated device: `python -m tests.devices.simulate RULES SUBJECT...`.
+"""Runs `calls` and `waits` on the simulated device, and prints what it found as JSON.
 
-RULES is cuda, mps or split. The device takes over torch's accelerator, hence a process of its own.
+    python -m tests.devices.simulate mps:lmc cuda:gpt2 split:llama
+
+The device takes over torch's accelerator, hence a process of its own.
 """
 
+import json
 import sys
+import warnings
 from functools import partial
 
 import torch
 
+from lmc_interp.devices import finest_dtype
 from lmc_interp.engine import running
 from tests.devices import fake_device
 from tests.devices.calls import disagreements, split, whole
+from tests.devices.waits import counted_waits
 
 running.LEAST_RESUMED_WORK = 0  # Tiny models are too little work to be resumed otherwise.
-rules, *subjects = sys.argv[1:]
 torch.set_num_threads(1)
-fake_device.FLOAT64 = rules != "mps"
-failures = [
-    f"{subject}, {call}: {trace}"
-    for subject in subjects
-    for call, trace in disagreements(
-        subject, partial(split if rules == "split" else whole, "fake")
-    ).items()
-]
-sys.exit("\n".join(failures) or 0)
+warnings.simplefilter("ignore")
+found = {"waits": counted_waits()}
+for case in sys.argv[1:]:
+    rules, subject = case.split(":")
+    fake_device.FLOAT64 = rules != "mps"
+    finest_dtype.cache_clear()
+    found[case] = disagreements(subject, partial(split if rules == "split" else whole, "fake"))
+print(json.dumps(found))

@@ -1,5 +1,6 @@
 """The same answers on a simulated device as on the CPU."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -8,17 +9,42 @@ import pytest
 import torch
 
 import lmc_interp as li
+from tests.devices.calls import SUBJECTS
 from tests.helpers import RECIPE
 
-
 # Apple's rules are CUDA's without float64, so they stand for both.
-@pytest.mark.parametrize(
-    ("rules", "subjects"), [("mps", ["lmc", "mixtral", "looped"]), ("split", ["llama"])]
-)
-def test_every_call_agrees_with_the_cpu(rules, subjects):
-    command = [sys.executable, "-m", "tests.devices.simulate", rules, *subjects]
+CASES = ["mps:lmc", "mps:mixtral", "mps:looped"]
+FURTHER_CASES = ["split:llama", *(f"cuda:{subject}" for subject in SUBJECTS)]
+
+
+def simulated(cases):
+    command = [sys.executable, "-m", "tests.devices.simulate", *cases]
     ran = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
+    return json.loads(ran.stdout.splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def found():
+    return simulated(CASES)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_call_agrees_with_the_cpu(found, case):
+    assert found[case] == {}
+
+
+@pytest.mark.thorough
+def test_so_it_does_under_cudas_rules_and_on_a_split_model():
+    found = simulated(FURTHER_CASES)
+    assert {case: found[case] for case in FURTHER_CASES if found[case]} == {}
+
+
+def test_waits_do_not_grow_with_cells_or_experts(found):
+    waits = dict(found["waits"])
+    assert waits.pop("control") == [2, 12]
+    assert {name: counts for name, counts in waits.items() if counts[0] != counts[1]} == {}
+    assert (waits["training step"], waits["patch neurons"]) == ([0, 0], [1, 1])
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without one")

@@ -1,17 +1,11 @@
-"""Counts the waits for the simulated device: `python -m tests.devices.waits` prints them as JSON.
+"""How often some work waits for the simulated device."""
 
-Each kind of work is done on few cells and experts, and then on many.
-"""
-
-import json
-import warnings
 from functools import partial
 
 import torch
 
 import lmc_interp as li
 from lmc_interp import Site
-from lmc_interp.engine import running
 from lmc_interp.training.batches import Batches, Packing
 from lmc_interp.training.objective import Objective
 from lmc_interp.training.optimizers import Optimizers
@@ -47,6 +41,7 @@ def on_a_graph(n):
         "route around experts": swept(li.suppress(0, reroute=True), "expert"),
         "edit study": edit_study,
         "training step": training_step,
+        "control": lambda: [model.W_E[0, 0].item() for _ in range(n)],
     }
 
 
@@ -64,8 +59,7 @@ def waits_in(work):
     return len(fake_device.waits)
 
 
-running.LEAST_RESUMED_WORK = 0
-torch.set_num_threads(1)
-warnings.simplefilter("ignore")
-few, many = (on_a_graph(n) | on_text(n) for n in (2, 12))
-print(json.dumps({name: [waits_in(few[name]), waits_in(many[name])] for name in few}))
+def counted_waits():
+    """For each kind of work, on few cells and experts and then on many."""
+    few, many = (on_a_graph(n) | on_text(n) for n in (2, 12))
+    return {name: [waits_in(few[name]), waits_in(many[name])] for name in few}

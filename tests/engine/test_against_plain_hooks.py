@@ -3,7 +3,7 @@
 from functools import cache
 
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import lmc_interp as li
@@ -70,7 +70,6 @@ def draw_delta(draw, model, plain, queries):
     return WeightDelta(origin=Origin.of(view_of(model)), terms=terms, layer=layer, pos=pos), changes
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(list(FAMILIES)), st.data())
 def test_run_applied_and_sweep_equal_plain_hooks(name, data):
     model, plain = pair_of(name)

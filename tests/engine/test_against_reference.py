@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import lmc_interp as li
@@ -245,7 +245,6 @@ def possible_routings_only():
         raise
 
 
-@settings(max_examples=400, deadline=None, derandomize=True, database=None)
 @given(configs(), st.data())
 def test_run_applied_and_sweep_equal_the_reference(config, data):
     model = lively(config, KG)
