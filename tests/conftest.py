@@ -33,6 +33,7 @@ def own_cache(monkeypatch, tmp_path_factory):
 def always_resuming(monkeypatch):
     """Tiny models are too little work for a sweep to resume them by itself."""
     monkeypatch.setattr("lmc_interp.engine.running.LEAST_RESUMED_WORK", 0)
+    monkeypatch.setattr("lmc_interp.engine.resumed_pass.ENOUGH_TOKENS", 8)
 
 
 @pytest.fixture(scope="session")

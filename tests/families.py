@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
@@ -212,3 +213,11 @@ def as_queries(model, rows):
     """Lists of token ids, of any lengths."""
     first, *rest = (li.queries(model, torch.tensor(row)) for row in rows)
     return sum(rest, first)
+
+
+# These stand for the others in a quick run: fused and separate projections, parallel blocks,
+# scaled and capped outputs, and experts.
+_TYPICAL = ("gpt2", "llama", "gpt_neox", "gemma2", "granite", "mixtral")
+EVERY_FAMILY = [
+    pytest.param(name, marks=() if name in _TYPICAL else pytest.mark.thorough) for name in FAMILIES
+]

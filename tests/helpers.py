@@ -75,7 +75,10 @@ def drawn_planning(data):
     """Passes that are cut up or not, and resumed or not, as Hypothesis draws."""
     least_work = data.draw(st.sampled_from([0, 0, 2**60]))
     with (
-        li.memory_budget(data.draw(st.sampled_from([0.005, 256]))),
+        li.memory_budget(data.draw(st.sampled_from([0.005, 0.3, 256]))),
         mock.patch("lmc_interp.engine.running.LEAST_RESUMED_WORK", least_work),
+        mock.patch(
+            "lmc_interp.engine.resumed_pass.ENOUGH_TOKENS", data.draw(st.sampled_from([1, 256]))
+        ),
     ):
         yield

@@ -14,13 +14,13 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
-WITH_CODE = [
-    pytest.param(
-        page, marks=[pytest.mark.download] if "openai-community" in "".join(blocks) else []
-    )
-    for page in PAGES
-    if (blocks := python_blocks(page))
-]
+def marks_of(page):
+    if "openai-community" in "".join(python_blocks(page)):
+        return pytest.mark.download
+    return pytest.mark.thorough if page.stem in ("studies", "plots", "extending") else ()
+
+
+WITH_CODE = [pytest.param(page, marks=marks_of(page)) for page in PAGES if python_blocks(page)]
 
 
 @pytest.mark.filterwarnings("ignore:.*did not reach direct success")

@@ -123,6 +123,7 @@ def test_the_seed_draws_a_parts_weights_and_spares_torchs_generator(kg):
     assert torch.get_rng_state().equal(state)
 
 
+@pytest.mark.thorough
 def test_an_unregistered_part_is_named_and_nothing_is_imported(kg, tmp_path):
     li.save(li.build(tiny_config("lmc", **PARTS["both"]), kg), tmp_path)
     script = f"import lmc_interp; lmc_interp.load({str(tmp_path)!r})"

@@ -11,7 +11,14 @@ import lmc_interp as li
 from lmc_interp import ALL, Site, patch
 from lmc_interp.descriptions.views import view_of
 from lmc_interp.engine.shortcuts import shortcuts_of
-from tests.families import FAMILIES, WORDS, as_queries, tiny_bridge, tiny_model, tiny_tokenizer
+from tests.families import (
+    EVERY_FAMILY,
+    WORDS,
+    as_queries,
+    tiny_bridge,
+    tiny_model,
+    tiny_tokenizer,
+)
 from tests.helpers import close, differ, is_hooked, weights_hash
 from tests.plain_hooks import SITES, Plain
 
@@ -68,6 +75,7 @@ def check_sweep(model, plain):
             close(grid.sel(layer=layer, pos=pos).values, logits[:, 7] - logits[:, 9], TOLERANCE)
     shortcuts = shortcuts_of(view_of(model))
     assert (shortcuts.resumes, shortcuts.unembeds_answers) == (True, True)
+    assert shortcuts.narrows_head or view_of(model).description.unembedding is None
 
 
 def check_lens(model, plain):
@@ -147,7 +155,7 @@ def documented(name):
     return [cell.strip() for cell in cells]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_a_hugging_face_model(name):
     inner = tiny_model(name)
     before = weights_hash(inner), repr(inner), inner.config.to_dict()
@@ -156,7 +164,7 @@ def test_a_hugging_face_model(name):
     assert not is_hooked(inner)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_a_bridge(name):
     if documented(name)[1] == "the model":
         with pytest.raises(ValueError, match=r"Unsupported architecture|one stack of `blocks`"):

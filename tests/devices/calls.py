@@ -1,10 +1,14 @@
 """The public calls and the tutorials' idioms, on each kind of model, as numbers to compare."""
 
 import atexit
+import runpy
 import tempfile
 import traceback
 import warnings
+from contextlib import chdir
 from functools import cache, partial
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -21,6 +25,8 @@ from tests.helpers import RECIPE, lively, tiny_config, tiny_graph
 FACTS = [Fact("w10 w11", "w5 {} w6", "w20"), Fact("w14", "w5 w7 w8 {} w6", "w21 w22")]
 DONORS, TAILS = ["w5 w30 w31 w6", "w5 w7 w8 w32 w6"], ["w41", "w42 w43"]
 CORPUS = [" ".join(f"w{4 + (7 * i + j * j) % 60}" for j in range(20)) for i in range(20)]
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TUTORIALS = ["quickstart", "hooks", "where_a_fact_lives", "patching", "lesions", "own_intervention"]
 LAYERS = {"layer": [0, 2]}
 CACHE = tempfile.TemporaryDirectory()
 atexit.register(CACHE.cleanup)
@@ -97,7 +103,14 @@ def editors(model, facts, tails, queries, probes=None, key_at=None, **text):
 
     @cache
     def jointly(method="default"):
-        return li.edit_jointly(model, facts, tails, method=method, key_at=key_at, **text | (brief if method == "default" else {}))
+        return li.edit_jointly(
+            model,
+            facts,
+            tails,
+            method=method,
+            key_at=key_at,
+            **text | (brief if method == "default" else {}),
+        )
 
     def saved():
         with tempfile.TemporaryDirectory() as folder:
@@ -282,3 +295,19 @@ def disagreements(subject, place):
             except Exception:
                 failures[name] = traceback.format_exc()
     return failures
+
+
+def failures_of_tutorial(name, device):
+    """What went wrong in a tutorial whose shipped models are all loaded onto a device."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        chdir(folder),
+        mock.patch("lmc_interp.load", partial(li.load, device=device)),
+        mock.patch("plotly.io.show"),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        try:
+            runpy.run_path(str(EXAMPLES / f"{name}.py"))
+        except Exception:
+            return {name: traceback.format_exc()}
+    return {}

@@ -1,6 +1,6 @@
 """Runs `calls` and `waits` on the simulated device, and prints what it found as JSON.
 
-    python -m tests.devices.simulate mps:lmc cuda:gpt2 split:llama
+    python -m tests.devices.simulate mps:lmc cuda:gpt2 split:llama mps:quickstart
 
 The device takes over torch's accelerator, hence a process of its own.
 """
@@ -15,7 +15,7 @@ import torch
 from lmc_interp.devices import finest_dtype
 from lmc_interp.engine import running
 from tests.devices import fake_device
-from tests.devices.calls import disagreements, split, whole
+from tests.devices.calls import SUBJECTS, disagreements, failures_of_tutorial, split, whole
 from tests.devices.waits import counted_waits
 
 running.LEAST_RESUMED_WORK = 0  # Tiny models are too little work to be resumed otherwise.
@@ -26,5 +26,8 @@ for case in sys.argv[1:]:
     rules, subject = case.split(":")
     fake_device.FLOAT64 = rules != "mps"
     finest_dtype.cache_clear()
-    found[case] = disagreements(subject, partial(split if rules == "split" else whole, "fake"))
+    if subject in SUBJECTS:
+        found[case] = disagreements(subject, partial(split if rules == "split" else whole, "fake"))
+    else:
+        found[case] = failures_of_tutorial(subject, "fake")
 print(json.dumps(found))

@@ -13,8 +13,8 @@ from tests.devices.calls import SUBJECTS
 from tests.helpers import RECIPE
 
 # Apple's rules are CUDA's without float64, so they stand for both.
-CASES = ["mps:lmc", "mps:mixtral", "mps:looped"]
-FURTHER_CASES = ["split:llama", *(f"cuda:{subject}" for subject in SUBJECTS)]
+CASES = ["mps:lmc", "mps:looped"]
+FURTHER_CASES = ["mps:mixtral", "split:llama", *(f"cuda:{subject}" for subject in SUBJECTS)]
 
 
 def simulated(cases):

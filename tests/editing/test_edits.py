@@ -112,6 +112,7 @@ def test_the_strength_is_the_first_that_succeeds_and_then_up_to_twice_that(shipp
     assert {*factors} <= {1, 1.41, 2}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("cell", ["loop", "dense"])
 def test_the_default_overshoot_moves_hardly_more_than_none(shipped, cell):
     model = shipped(cell)
@@ -149,6 +150,7 @@ def test_a_graph_takes_new_facts_forgets_and_edits_in_sequence(shipped):
     assert li.run(model, facts[0], edit.without(facts[0])).names == [facts[0].tail]
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*did not reach direct success")
 @pytest.mark.parametrize("method", ["memit", "alphaedit", "finetune"])
 def test_the_published_methods_run_on_every_cell(trained, method):
@@ -252,6 +254,7 @@ def test_two_edits_of_one_fact_are_reported(lmc, kg):
             call()
 
 
+@pytest.mark.thorough
 def test_a_hundred_edits_do_not_blow_up_the_weights(shipped):
     model = in_a_row = shipped("lmc")
     facts, tails = li.sample_edits(model.kg, 100)

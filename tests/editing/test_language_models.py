@@ -17,7 +17,7 @@ from lmc_interp.editing.rome import PREFIX_TOKENS
 from lmc_interp.editing.spreading import MEMIT_PREFIX_TOKENS, METHODS
 from lmc_interp.editing.wordings import sampled_prefixes
 from tests.families import (
-    FAMILIES,
+    EVERY_FAMILY,
     ids,
     tiny_bridge,
     tiny_language_model,
@@ -140,7 +140,7 @@ def test_without_a_corpus_the_model_writes_one_once(tmp_path):
     assert first.terms.keys.equal(again.terms.keys)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_every_family_takes_a_joint_edit_that_equals_its_baked_copy(name):
     model = tiny_language_model(name)
     before, edit = weights_hash(model.model), edited(model)

@@ -170,6 +170,7 @@ def test_a_joint_edit_holds_all_its_facts_and_is_measured_as_one(trained):
         assert expected == new[f"{new[first]} {second}"]
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*did not reach direct success")
 def test_refining_wins_back_held_out_answers_and_keeps_the_writes(shipped):
     model = shipped("lmc")

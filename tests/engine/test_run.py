@@ -160,8 +160,14 @@ def test_gradients_flow_through_applied(lmc):
     assert vector.grad.any()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("dtype", "mode"),
+    [
+        pytest.param(dtype, mode, marks=() if row % 3 == column else pytest.mark.thorough)
+        for row, dtype in enumerate([torch.bfloat16, torch.float16, torch.float32, torch.float64])
+        for column, mode in enumerate([torch.enable_grad, torch.no_grad, torch.inference_mode])
+    ],
+)
 def test_any_dtype_and_mode_works_and_is_left_alone(shipped, dtype, mode):
     model = copy.deepcopy(shipped("lmc")).to(dtype).train()
     model.W_pos.requires_grad_(False)

@@ -7,6 +7,7 @@ from lmc_interp.cli import main
 from lmc_interp.studies import edit_sites, pipeline
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*did not reach direct success")
 def test_a_cell_of_every_recorded_map_is_what_the_weights_give():
     maps = pipeline.shipped_maps()
@@ -22,6 +23,7 @@ def test_a_cell_of_every_recorded_map_is_what_the_weights_give():
         assert recorded.tolist() == pytest.approx([strong.hits, strong.total], abs=8), (name, seed)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("flags", "source", "scales"),
     [([], "recorded", {1, 2, 4}), (["--recompute-maps"], "recomputed", {3})],

@@ -3,7 +3,14 @@ import torch
 
 import lmc_interp as li
 from lmc_interp import Site, patch
-from tests.families import D_MODEL, FAMILIES, WORDS, ids, tiny_bridge, tiny_language_model
+from tests.families import (
+    D_MODEL,
+    EVERY_FAMILY,
+    WORDS,
+    ids,
+    tiny_bridge,
+    tiny_language_model,
+)
 from tests.helpers import close
 from tests.plain_hooks import Plain, set_at
 
@@ -20,7 +27,7 @@ def generated(model, *interventions):
     return li.generate(model, PROMPTS, *interventions, max_new_tokens=6)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_a_patched_prompt_and_a_steered_continuation_equal_plain_hooks(name):
     model, plain = tiny_language_model(name), Plain(name)
 

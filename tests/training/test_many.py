@@ -30,6 +30,7 @@ def recipe(tmp_path):
     return tmp_path / "tiny.toml"
 
 
+@pytest.mark.thorough
 def test_two_processes_train_what_one_does(recipe, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -48,6 +49,7 @@ def test_two_processes_train_what_one_does(recipe, tmp_path):
     close(two.history.curve["loss"].item(), one.history.curve["loss"].item(), atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_submitit_runs_a_grid(recipe, tmp_path):
     executor = submitit.AutoExecutor(tmp_path / "logs", cluster="local")
     executor.update_parameters(timeout_min=4)

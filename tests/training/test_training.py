@@ -108,6 +108,7 @@ def test_a_resumed_run_is_as_if_never_stopped(optimizer, tmp_path):
     assert not list(tmp_path.glob("optimizer-*"))
 
 
+@pytest.mark.thorough
 def test_a_run_killed_during_a_save_resumes(tmp_path):
     script = f"""
 import os, signal, torch, lmc_interp as li

@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -9,7 +8,7 @@ import time
 from contextlib import suppress
 
 import pytest
-from playwright.sync_api import Error, expect, sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 import lmc_interp as li
 from tests.helpers import CELLS
@@ -76,45 +75,37 @@ def notebook(tmp_path):
             server.terminate()
 
 
-def open_and_run(page, notebook, attempts=6):
-    """A JupyterLab that has just started may hang on loading or drop the command, so reload it."""
-    try:
-        page.goto(notebook)
-        page.locator(".jp-Cell .cm-content").first.click(timeout=15_000)
-        page.wait_for_timeout(2000)
-        page.keyboard.press("Control+Enter")
-        prompt = page.locator(".jp-InputPrompt").first
-        expect(prompt).to_contain_text(re.compile(r"[*\d]"))
-        expect(prompt).not_to_contain_text("*", timeout=120_000)
-        expect(page.locator("table.lmc-answers")).to_be_visible(timeout=15_000)
-    except (AssertionError, Error) as error:
-        if attempts == 1:
-            raise
-        print(f"Reloading after: {error}")
-        open_and_run(page, notebook, attempts - 1)
+def open_and_run(page, notebook):
+    """JupyterLab shows a notebook before it has a kernel, and until then ignores "run"."""
+    page.goto(notebook)
+    expect(page.locator("#jp-main-statusbar")).to_contain_text("(ipykernel) | Idle")
+    page.locator(".jp-Cell .cm-content").first.click()
+    page.keyboard.press("Control+Enter")
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")
 def test_in_jupyterlab_the_controls_change_the_answers(notebook, shipped, tmp_path):
     model = shipped("lmc")
-    fact, waiting = model.kg.facts[16 * 7], {"timeout": 120_000}
+    fact = model.kg.facts[16 * 7]
+    expect.set_options(timeout=120_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
         page = browser.new_page(viewport={"width": 1100, "height": 1400})
         open_and_run(page, notebook)
         answers, bars = page.locator("table.lmc-answers"), page.locator(".barlayer .trace")
-        expect(answers).to_contain_text("Dense+Mem", **waiting)
-        expect(bars).to_have_count(4, **waiting)
+        expect(answers).to_contain_text("Dense+Mem")
+        expect(bars).to_have_count(4)
 
         page.get_by_label("head", exact=True).select_option(label=fact.head)
         page.get_by_label("new tail").select_option(label="e9")
         direct = answers.locator("tr", has_text=f"{fact.query} ⇒ e9").locator("td").last
-        expect(direct).to_have_text(f"{fact.tail} → e9 ✓", **waiting)
+        expect(direct).to_have_text(f"{fact.tail} → e9 ✓")
         expect(answers).to_contain_text(f"expert {li.locate(model, fact).expert}, layer 2")
         expect(page.locator(".widget-html pre")).to_contain_text("to='e9'")
         expect(page.get_by_label("site", exact=True)).to_have_value("each model's default")
         page.locator(".jp-Cell").first.screenshot(path=tmp_path / "explorer.png")
 
         page.get_by_label("Dense", exact=True).uncheck()
-        expect(bars).to_have_count(3, **waiting)
+        expect(bars).to_have_count(3)
         browser.close()
