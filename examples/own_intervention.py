@@ -42,6 +42,7 @@ print("flipped:", li.Rate.of(steered.predictions == pairs.donor.answers))
 
 # %%
 random = torch.randn(toward_donor.shape, generator=torch.Generator().manual_seed(0))
+random = random.to(toward_donor.device)
 over = {
     "strength": [0, 0.25, 0.5, 0.75, 1, 1.5, 2],
     "direction": {"the donor's bridge": toward_donor, "random": random},
