@@ -1,7 +1,6 @@
 """How the tokens of a batch are arranged: their positions, and what each attends to."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +8,6 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 Heads = Float[Tensor, "batch pos head d_head"]
-
-_MANY_ROWS, _FEW_TOKENS = 128, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,21 +21,11 @@ class Padded:
     has_padding: bool
 
     def attend(self, q: Heads, k: Heads, v: Heads) -> Heads:
-        """Fused attention, unless the rows are so many and so short that a tree's is faster."""
-        n_rows, width = self.tokens.shape
-        if q.is_cpu and not self.has_padding and n_rows >= _MANY_ROWS and width <= _FEW_TOKENS:
-            in_one_row = (x.flatten(end_dim=1)[None] for x in (q, k, v))
-            return self._as_tree.attend(*in_one_row).view(q.shape)
+        """Fused attention."""
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         mask = self.visible if self.has_padding else None
         z = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not self.has_padding)
         return z.transpose(1, 2)
-
-    @cached_property
-    def _as_tree(self) -> Tree:
-        tokens = torch.arange(self.tokens.numel()).view_as(self.tokens)
-        context = tokens[:, None].minimum(tokens[..., None])
-        return Tree(self.positions.view(1, -1), context.flatten(end_dim=1))
 
 
 class Arrange(nn.Module):

@@ -150,8 +150,3 @@ def test_the_fast_product_takes_a_strided_bias_and_carries_tangents(monkeypatch)
 def test_the_tests_check_shapes(lmc):
     with pytest.raises(TypeError, match=r"MLP\.forward"):
         lmc.blocks[0].mlp(torch.zeros(16, dtype=torch.float64))
-
-
-def test_many_short_rows_give_what_they_give_in_small_batches(model, kg):
-    tokens = kg.split("train").tokens[:130]
-    close(model(tokens), torch.cat([model(part) for part in tokens.split(10)]))

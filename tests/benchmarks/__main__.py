@@ -36,7 +36,7 @@ SUITES |= OF_OTHER_MODELS
 parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
 parser.add_argument("--size", choices=SIZES, nargs="+", default=list(SIZES))
 parser.add_argument("--only", choices=SUITES, nargs="+", default=list(SUITES))
-parser.add_argument("--repeats", type=int, help="timed runs of each side (small 5, paper 1)")
+parser.add_argument("--repeats", type=int, help="timed rounds after the first (small 5, paper 0)")
 parser.add_argument("--device", default="cpu")
 options = parser.parse_args()
 

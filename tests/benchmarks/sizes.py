@@ -21,7 +21,7 @@ def small(device, repeats):
 
 def paper(device, repeats):
     model = li.build("lmc-paper", li.generate_graph(2000, 200, 20)).to(device)
-    return Size(model, "dense-paper", repeats or 1, is_trained=False)
+    return Size(model, "dense-paper", repeats or 0, is_trained=False)
 
 
 SIZES = {"small": small, "paper": paper}

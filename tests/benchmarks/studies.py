@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 import lmc_interp as li
-from lmc_interp.architectures.kernels import affine
+from lmc_interp.architectures.kernels import _HAS_ONEDNN, affine
 from tests.benchmarks import peers
 from tests.benchmarks.plain import Plain
 from tests.benchmarks.timing import agree, compare
@@ -114,10 +114,10 @@ def forward(size):
     sides = {"lmc_interp": partial(size.model, tokens)}
     sides |= {name: partial(net, tokens, slice(None)) for name, net in _plain(size.model).items()}
     with torch.no_grad():
-        return compare(
-            "batch 256", sides, size.repeats * (40 if size.is_trained else 3), agree(2e-3)
-        )
+        return compare("batch 256", sides, size.repeats * 40 if size.is_trained else 3, agree(2e-3))
 
 
 def _plain(model):
-    return {"plain PyTorch": Plain(model), "plain, with our kernel": Plain(model, affine)}
+    """Where the library has a faster kernel than torch's default, a peer gets that too."""
+    with_kernel = {"plain, with our kernel": Plain(model, affine)} if _HAS_ONEDNN else {}
+    return {"plain PyTorch": Plain(model), **with_kernel}

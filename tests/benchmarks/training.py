@@ -57,7 +57,7 @@ def training(size):
     rows = compare(
         f"{n_targets:,} targets, bfloat16",
         {"lmc_interp": ours, "GPT2Model": theirs},
-        size.repeats,
+        size.repeats or 1,
         check,
     )
     return [row | {"targets/s": round(n_targets / row["seconds"])} for row in rows]

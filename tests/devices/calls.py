@@ -26,7 +26,15 @@ FACTS = [Fact("w10 w11", "w5 {} w6", "w20"), Fact("w14", "w5 w7 w8 {} w6", "w21 
 DONORS, TAILS = ["w5 w30 w31 w6", "w5 w7 w8 w32 w6"], ["w41", "w42 w43"]
 CORPUS = [" ".join(f"w{4 + (7 * i + j * j) % 60}" for j in range(20)) for i in range(20)]
 EXAMPLES = Path(__file__).parents[2] / "examples"
-TUTORIALS = ["quickstart", "hooks", "where_a_fact_lives", "patching", "lesions", "own_intervention"]
+TUTORIALS = [
+    "quickstart",
+    "hooks",
+    "where_a_fact_lives",
+    "patching",
+    "lesions",
+    "editing",
+    "own_intervention",
+]
 LAYERS = {"layer": [0, 2]}
 CACHE = tempfile.TemporaryDirectory()
 atexit.register(CACHE.cleanup)

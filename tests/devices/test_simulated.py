@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lmc_interp as li
-from tests.devices.calls import SUBJECTS
+from tests.devices.calls import SUBJECTS, TUTORIALS
 from tests.helpers import RECIPE
 
 # Apple's rules are CUDA's without float64, so they stand for both.
@@ -35,9 +35,12 @@ def test_every_call_agrees_with_the_cpu(found, case):
 
 
 @pytest.mark.thorough
-def test_so_it_does_under_cudas_rules_and_on_a_split_model():
-    found = simulated(FURTHER_CASES)
-    assert {case: found[case] for case in FURTHER_CASES if found[case]} == {}
+@pytest.mark.parametrize(
+    "cases", [FURTHER_CASES, [f"mps:{name}" for name in TUTORIALS]], ids=["models", "tutorials"]
+)
+def test_nothing_fails_on_further_cases(cases):
+    found = simulated(cases)
+    assert {case: found[case] for case in cases if found[case]} == {}
 
 
 def test_waits_do_not_grow_with_cells_or_experts(found):
