@@ -17,12 +17,13 @@ def python_blocks(page):
 def marks_of(page):
     if "openai-community" in "".join(python_blocks(page)):
         return pytest.mark.download
-    return pytest.mark.thorough if page.stem in ("studies", "plots", "extending") else ()
+    return pytest.mark.thorough if page.stem in ("studies", "plots", "extending", "editing") else ()
 
 
 WITH_CODE = [pytest.param(page, marks=marks_of(page)) for page in PAGES if python_blocks(page)]
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*did not reach direct success")
 def test_the_quickstart_prints_counts_and_writes_an_offline_page(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

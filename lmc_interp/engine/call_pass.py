@@ -125,18 +125,17 @@ def _skipping_unread_tokens(
 ) -> AbstractContextManager[None]:
     """Nothing reads what padding gains in a layer, or in the last, what unscored tokens do."""
     description, hooked = job.view.description, [hook.point for hook in hooks]
-    is_token = job.rows.all_tokens != job.rows.queries.pad
-    is_token = is_token if description.padding != "right" else _batch(job)[1]
-    is_token = is_token[chosen, job.rows.n_cached :]
+    rows = job.rows
+    padded = rows.by_position if description.padding == "right" else rows.all_tokens
+    is_token = (padded != rows.queries.pad)[chosen, rows.n_cached :]
     last = None if job.record or description.has_coda else description.n_layers - 1
     is_ragged = not is_token.all()
 
     def run_layer(layer: int, run: Callable[[], Any]) -> Any:
         if layer != last and not is_ragged:
             return run()
-        wrapper = partial(
-            on_some_tokens, is_scored(job, chosen) if layer == last else is_token, None
-        )
+        wanted = is_scored(job, chosen) if layer == last else is_token
+        wrapper = partial(on_some_tokens, wanted, None)
         wrappers = dict.fromkeys(description.layers[layer].tokenwise, wrapper)
         return run_wrapped(job, layer, run, wrappers, hooked)
 

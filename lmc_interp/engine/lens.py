@@ -58,9 +58,8 @@ def lens_digests(
             [digest[rows.index.repeat(len(r))].of(r.flatten(end_dim=1)) for r in readings]
         )
     parts = []
-    for resid in recorded.transpose(1, 2).split(
-        max(1, _READINGS_AT_ONCE // recorded[0, ..., 0].numel())
-    ):
+    layers_at_once = max(1, _READINGS_AT_ONCE // recorded.shape[1:3].numel())
+    for resid in recorded.transpose(1, 2).split(layers_at_once):
         own = digest[rows.index.repeat(resid.shape[:2].numel())]
         with own.narrowing(view.plain_twin, description):
             logits = view.lens(resid.reshape(-1, 1, resid.shape[-1]))

@@ -80,7 +80,7 @@ def execute(
     size = PassSize(view, leading, record, n_fed, n_fed, gradients, n_kept=n_kept)
     size = size.resuming(queries) if n_variants > 1 else size
     most = min(most_variants or n_variants, size.most_variants(queries))
-    first, total = 0, n_variants * len(queries)
+    first, total, in_order = 0, n_variants * len(queries), bool(record) and not in_any_order
     is_one_pass = n_variants == 1 and total <= size.most_rows(queries.tokens.shape[1])
     with tqdm(
         total=total, unit="run", delay=PROGRESS_DELAY_SECONDS, leave=False, disable=is_one_pass
@@ -91,13 +91,11 @@ def execute(
                 check_variant(view, variant, queries)
             is_watched = needs_plain_calls(view, batch[0]) and not may_cut_batches()
             with twin_for(view, batch[0], gradients) as twin:
-                whole, in_order = is_watched or keeps_queries_together, record and not in_any_order
-                for rows, most_rows in size.parts(
-                    queries, batch, whole=whole, in_order=bool(in_order)
-                ):
+                whole = is_watched or keeps_queries_together
+                for rows, most_rows in size.parts(queries, batch, whole=whole, in_order=in_order):
                     n_runs, numbers = len(batch) * len(rows), slice(first, first + len(batch))
-                    job = Pass(
-                        *(view, twin, rows, batch, record, {}, needs_logits),
+                    job = replace(
+                        Pass(view, twin, rows, batch, record, {}, needs_logits),
                         digest=None if digest is None else digest[rows.index],
                         most_rows=most_rows,
                         advance=partial(_advance, progress, progress.n + n_runs),

@@ -143,9 +143,8 @@ class _Layers:
             needed &= is_scored(job, self.reruns.row)  # What leaves it goes only to the logits.
         output = run_wrapped(job, layer, run, self._wrappers(layer, needed), self.hooked)
         earlier = self._as_in_the_baseline(layer)
-        return with_first(
-            output, first_of(output).where(sent(needed[..., None], earlier.device), earlier)
-        )
+        merged = first_of(output).where(sent(needed[..., None], earlier.device), earlier)
+        return with_first(output, merged)
 
     def _wrappers(self, layer: int, needed: Bool[Tensor, "rerun pos"]) -> Wrappers:
         """A sublayer whose output will be overwritten, as on a path, need not be computed."""

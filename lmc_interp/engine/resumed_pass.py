@@ -62,16 +62,15 @@ def _calls(job: Pass, reruns: Reruns) -> Iterator[Reruns]:
     """Reruns that start at one layer share calls. If they are few, those of the next join them."""
     most = job.most_rows or len(reruns)
     n_tokens = job.rows.all_lengths[reruns.row] - reruns.position
-    waiting = reruns.row[:0]
+    groups: list[Int[Tensor, " rerun"]] = []
     for layer in reruns.layer.unique().tolist():
-        [starting] = (reruns.layer == layer).nonzero(as_tuple=True)
-        is_full = n_tokens[waiting].sum() >= ENOUGH_TOKENS or len(waiting) + len(starting) > most
-        if len(waiting) and is_full:
-            yield from (reruns[part] for part in waiting.tensor_split(ceil(len(waiting) / most)))
-            waiting = waiting[:0]
-        waiting = torch.cat([waiting, starting])
-    if len(waiting):
-        yield from (reruns[part] for part in waiting.tensor_split(ceil(len(waiting) / most)))
+        [own] = (reruns.layer == layer).nonzero(as_tuple=True)
+        is_small = groups and n_tokens[groups[-1]].sum() < ENOUGH_TOKENS
+        if is_small and len(groups[-1]) + len(own) <= most:
+            own = torch.cat([groups.pop(), own])
+        groups.append(own)
+    for group in groups:
+        yield from (reruns[part] for part in group.tensor_split(ceil(len(group) / most)))
 
 
 @torch.no_grad()

@@ -105,6 +105,7 @@ def test_a_hook_point_of_its_own_is_a_site(kg, pairs):
     assert li.site_table(model).equals(model.sites)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", PARTS)
 def test_it_trains_and_resumes(name, tmp_path):
     options = {"config": PARTS[name], "optimizer": "muon", "progress": False}

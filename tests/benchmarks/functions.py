@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 import warnings
+from dataclasses import replace
 from functools import partial
 from statistics import median
 
@@ -61,7 +62,7 @@ def calls(model, n, folder):
         "edit_whitened": lambda: li.edit_whitened(model, facts, tails),
         "edit_jointly": lambda: li.edit_jointly(model, facts, tails),
         "propagation": lambda: li.propagation(model, edits),
-        "report.summary": lambda: li.Report(report.facts, report.queries, report.rows).summary,
+        "report.summary": lambda: replace(report).summary,
         "plot.heatmap": lambda: li.plot.heatmap(grid),
         "plot.propagation": lambda: li.plot.propagation({"lmc": report}),
         "confident_facts (all facts)": lambda: li.confident_facts(model, n),

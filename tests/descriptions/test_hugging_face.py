@@ -10,7 +10,9 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 
 import lmc_interp as li
 from lmc_interp import ALL, Fact, Site, patch
+from lmc_interp.descriptions import calling
 from lmc_interp.descriptions.views import view_of
+from lmc_interp.engine import call_pass
 from lmc_interp.engine.shortcuts import shortcuts_of
 from tests.families import SIZES, tiny_bridge, tiny_model, tiny_tokenizer
 from tests.helpers import GPT2, SMOL, close, differ, weights_hash
@@ -337,3 +339,36 @@ def test_a_real_models_rounding_fails_no_check():
     description = view.description
     assert (description.refused, description.padding, description.mixes_rows) == ({}, "left", False)
     assert shortcuts_of(view).resumes
+
+
+@pytest.mark.usefixtures("always_resuming")
+def test_a_resumed_sweep_has_one_baseline_and_keeps_its_calls_in_the_budget(monkeypatch):
+    model, calls = tiny_model("llama"), []
+    both, site = torch.cat([TOKENS, TOKENS.flip(1)]), Site("neuron", layer=1)
+    swap, gap = li.patch(site, both.flip(0)), li.logit_diff(7, 9)
+    whole = li.sweep(model, both, swap, over={"neuron": ALL}, metric=gap)
+    monkeypatch.setattr(
+        call_pass, "call", lambda *given: calls.append(len(given[2])) or calling.call(*given)
+    )
+    with li.memory_budget(0.5):
+        close(
+            li.sweep(model, both, swap, over={"neuron": ALL}, metric=gap).values, whole.values, 1e-5
+        )
+    donors, baseline, *reruns = calls
+    assert (donors, baseline, sum(reruns)) == (2, 2, 2 * 48)
+    assert 2 < max(reruns) < 48
+
+
+def test_a_head_that_mixes_its_logits_is_not_narrowed():
+    model = tiny_model("llama")
+
+    class Sharpening(type(model)):
+        def forward(self, input_ids, attention_mask=None):
+            logits = super().forward(input_ids, attention_mask).logits
+            return logits * logits.amax(dim=-1, keepdim=True) * logits.shape[-1]
+
+    model.__class__ = Sharpening
+    with torch.no_grad():
+        logits = model(TOKENS)[:, -1]
+    close(li.score(model, TOKENS, metric=li.logit_diff(7, 9)), logits[:, 7] - logits[:, 9], 1e-2)
+    assert not shortcuts_of(view_of(model)).narrows_head

@@ -12,37 +12,28 @@ import lmc_interp as li
 from tests.devices.calls import SUBJECTS, TUTORIALS
 from tests.helpers import RECIPE
 
-# Apple's rules are CUDA's without float64, so they stand for both.
-CASES = ["mps:lmc", "mps:looped"]
-FURTHER_CASES = ["mps:mixtral", "split:llama", *(f"cuda:{subject}" for subject in SUBJECTS)]
-
-
-def simulated(cases):
-    command = [sys.executable, "-m", "tests.devices.simulate", *cases]
-    ran = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    return json.loads(ran.stdout.splitlines()[-1])
+CASES = [
+    *(f"cuda:{subject}" for subject in SUBJECTS),
+    *(f"mps:{subject}" for subject in ("lmc", "mixtral", "looped", *TUTORIALS)),
+    "split:llama",
+]
 
 
 @pytest.fixture(scope="module")
 def found():
-    return simulated(CASES)
+    command = [sys.executable, "-m", "tests.devices.simulate", *CASES]
+    ran = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr[-3000:]
+    return json.loads(ran.stdout.splitlines()[-1])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", CASES)
 def test_every_call_agrees_with_the_cpu(found, case):
     assert found[case] == {}
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(
-    "cases", [FURTHER_CASES, [f"mps:{name}" for name in TUTORIALS]], ids=["models", "tutorials"]
-)
-def test_nothing_fails_on_further_cases(cases):
-    found = simulated(cases)
-    assert {case: found[case] for case in cases if found[case]} == {}
-
-
 def test_waits_do_not_grow_with_cells_or_experts(found):
     waits = dict(found["waits"])
     assert waits.pop("control") == [2, 12]

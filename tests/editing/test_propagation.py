@@ -74,7 +74,7 @@ def by_hand(model, edit, hop, unrelated, others=()):
     return counts
 
 
-@pytest.mark.parametrize("hop", [1, 2])
+@pytest.mark.parametrize("hop", [1, pytest.param(2, marks=pytest.mark.thorough)])
 def test_batched_propagation_equals_one_baked_edit_at_a_time(trained, shipped, hop):
     kg = trained.kg
     chosen = [li.sample_edits(kg, 2, split=split, seed=hop) for split in ("id", "ood")]
@@ -151,6 +151,7 @@ def test_whitening_moves_fewer_other_facts_than_the_plain_rank_one_write(shipped
     assert whitened.unrelated_1hop.hits < plain.unrelated_1hop.hits / 2
 
 
+@pytest.mark.thorough
 def test_a_joint_edit_holds_all_its_facts_and_is_measured_as_one(trained):
     kg, (facts, tails) = trained.kg, li.sample_edits(trained.kg, 20)
     joint = li.edit_jointly(trained, facts, tails, preserve=kg.split("atomic"), refine=1)

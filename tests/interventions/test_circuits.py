@@ -110,7 +110,9 @@ PATHS = [
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "gpt_neox", "qwen2_moe"])
-@pytest.mark.parametrize("make", [tiny_language_model, tiny_bridge])
+@pytest.mark.parametrize(
+    "make", [tiny_language_model, pytest.param(tiny_bridge, marks=pytest.mark.thorough)]
+)
 def test_a_path_equals_plain_hooks(make, name):
     model, plain = make(name), Plain(name)
     prompts, donors = as_ids(model, PROMPTS), as_ids(model, DONORS)

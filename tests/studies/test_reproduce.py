@@ -37,6 +37,7 @@ def out(runs, tmp_path_factory):
     return folder
 
 
+@pytest.mark.thorough
 def test_every_claims_figure_names_rows_that_a_study_gives(out):
     for figure in (figure for claim in CLAIMS for figure in claim.rule.figures):
         if figure.study == "deletion":
@@ -49,6 +50,7 @@ def test_every_claims_figure_names_rows_that_a_study_gives(out):
         assert chosen.any(), vars(figure)
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*did not reach direct success")
 def test_the_tables_hold_what_the_primitives_give(runs, out):
     model = li.load(runs / "lmc/seed-0")
@@ -73,6 +75,7 @@ def test_the_tables_hold_what_the_primitives_give(runs, out):
     assert pooled.loc["direct"].tolist() == [report.direct.hits, report.direct.total]
 
 
+@pytest.mark.thorough
 def test_a_record_is_marked_and_too_few_seeds_decide_nothing(runs, out):
     onsets = pd.read_csv(out / "onset.csv").query("run == 'lmc'")
     assert set(onsets["source"]) == {"recorded"}
@@ -80,6 +83,7 @@ def test_a_record_is_marked_and_too_few_seeds_decide_nothing(runs, out):
     assert set(pd.read_csv(out / "claims.csv")["verdict"]) == {"undecided"}
 
 
+@pytest.mark.thorough
 def test_the_report_stands_alone_and_keeps_names_as_text(out):
     page = (out / "report.html").read_text(encoding="utf-8")
     assert page.count("Plotly.newPlot(") >= 8
@@ -89,6 +93,7 @@ def test_the_report_stands_alone_and_keeps_names_as_text(out):
     assert set(pd.read_csv(out / "hops.csv")["run"]) == {f"'{ODD_NAME}"}
 
 
+@pytest.mark.thorough
 def test_other_files_are_not_overwritten(runs, tmp_path):
     (tmp_path / "lesions.csv").write_text("mine")
     with pytest.raises(FileExistsError, match="holds other CSV files"):

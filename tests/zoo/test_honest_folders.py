@@ -31,6 +31,7 @@ def test_a_changed_model_claims_no_accuracy(shipped, tmp_path, change):
     assert model.with_steps(4).history.accuracy == model.history.accuracy
 
 
+@pytest.mark.thorough
 def test_a_folder_has_one_writer(tmp_path):
     other = "import sys, lmc_interp as li; li.save(li.load('loop'), sys.argv[1], overwrite=True)"
     refusals = []
