@@ -74,7 +74,8 @@ def _tried(view: View) -> Shortcuts:
 def _narrows(job: Pass, found: Shortcuts, expected: Tensor | None) -> bool:
     """Whether some tokens' logits, spread over the vocabulary, come out as they do among all."""
     assert expected is not None
-    tokens = torch.linspace(0, expected.shape[-1] - 1, 32).long()
+    # Downwards, so that no token stands in its own column, where a mask by id would pass.
+    tokens = torch.linspace(expected.shape[-1] - 1, 0, 32).long()
     queries = job.rows.queries[job.rows.scored[0]]
     digest = Digest(job.view.task, queries, tokens.expand(len(queries), -1), False, False)
     digested, _ = run_call(replace(job, digest=digest), replace(found, narrows_head=True))

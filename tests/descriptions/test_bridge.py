@@ -260,7 +260,7 @@ def test_an_interruption_leaves_nothing_behind(tiny):
         def interrupt(*_):
             raise KeyboardInterrupt
 
-        patched.setattr("lmc_interp.engine.resumed_pass._run_from", interrupt)
+        patched.setattr("lmc_interp.engine.resumed_pass.run_again", interrupt)
         li.sweep(tiny, PROMPTS, li.ablate("attn"), over={"layer": [1, 2]}, metric=li.prediction())
     with pytest.raises(ValueError, match="must return a tensor"):
         li.run(tiny, PROMPTS, li.lesion("mlp"), li.intervene("mlp", lambda _: wrong))
