@@ -210,7 +210,8 @@ def draw_delta(draw, model, weights, queries):
 
 def draw_lesion(draw, model, weights, queries):
     groups = {"mlp": ".mlp.", "attention": ".attn."}
-    groups |= {"router": ".router."} if model.config.n_experts else {}
+    # Without their router all product keys tie, and `topk` promises nothing about ties.
+    groups |= {"router": ".router."} if model.config.n_experts and not model.config.memory else {}
     group = draw(st.sampled_from(list(groups)))
     return Case(li.lesion(group), zeroed=[name for name in weights if groups[group] in name])
 
