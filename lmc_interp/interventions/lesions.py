@@ -132,11 +132,13 @@ def _first_to_go(count: int, sizes: list[int], seed: int) -> list[Bool[np.ndarra
             _LOTS, size=sizes[weight], dtype="u2"
         )
 
-    holders = sum(np.bincount(lots_of(weight), minlength=_LOTS) for weight in range(len(sizes)))
+    holders = np.zeros(_LOTS, dtype=np.int64)
+    for lots in map(lots_of, range(len(sizes))):
+        holders += np.bincount(lots, minlength=_LOTS)
     up_to = np.cumsum(holders)
     last = int(up_to.searchsorted(count))
-    n_tied = int(up_to[last] - (up_to[last - 1] if last else 0))
-    tied_goes = np.random.default_rng([seed, 1, last]).permutation(n_tied) >= up_to[last] - count
+    turns = np.random.default_rng([seed, 1, last]).permutation(holders[last])
+    tied_goes = turns >= up_to[last] - count
     masks = []
     for lots in map(lots_of, range(len(sizes))):
         mask, [tied] = lots < last, (lots == last).nonzero()

@@ -9,8 +9,9 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 import lmc_interp as li
 from lmc_interp import ALL, SUBJECT, Fact, Site
 from tests.benchmarks import language_peers as peers
-from tests.benchmarks.networks import GPT2, SMOL, small_mixture
+from tests.benchmarks.networks import SMOL, small_mixture
 from tests.benchmarks.timing import agree, compare
+from tests.helpers import GPT2
 
 PROMPT = "<|endoftext|>After {} and {} went to the store, {} gave a bottle of milk to"
 NAMES = [("John", "Mary"), ("Mary", "John"), ("Tom", "James"), ("James", "Tom")]

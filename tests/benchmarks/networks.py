@@ -3,7 +3,7 @@
 import torch
 from transformers import AlbertConfig, AlbertForMaskedLM, MixtralConfig, MixtralForCausalLM
 
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M"
+SMOL = "HuggingFaceTB/SmolLM2-360M"
 
 
 def small_mixture():

@@ -11,9 +11,10 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import lmc_interp as li
 from lmc_interp import ALL, Site
-from tests.benchmarks.networks import GPT2, small_loop, small_mixture
+from tests.benchmarks.networks import small_loop, small_mixture
 from tests.benchmarks.plain import Plain
 from tests.benchmarks.timing import compare
+from tests.helpers import GPT2
 
 NEW_TOKENS = 8
 

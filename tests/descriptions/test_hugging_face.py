@@ -341,7 +341,6 @@ def test_a_real_models_rounding_fails_no_check():
     assert shortcuts_of(view).resumes
 
 
-@pytest.mark.usefixtures("always_resuming")
 def test_a_resumed_sweep_has_one_baseline_and_keeps_its_calls_in_the_budget(monkeypatch):
     model, calls = tiny_model("llama"), []
     both, site = torch.cat([TOKENS, TOKENS.flip(1)]), Site("neuron", layer=1)
