@@ -202,10 +202,12 @@ def ids(text):
 
 
 def tiny_bridge(name):
-    inner = tiny_model(name, "eager")
-    architecture, tokenizer = type(inner).__name__, tiny_tokenizer()
+    return bridge_around(tiny_model(name, "eager"), tiny_tokenizer())
+
+
+def bridge_around(inner, tokenizer=None):
     return build_bridge_from_module(
-        inner, architecture, hf_config=inner.config, tokenizer=tokenizer
+        inner, type(inner).__name__, hf_config=inner.config, tokenizer=tokenizer
     )
 
 

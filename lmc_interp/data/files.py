@@ -58,7 +58,6 @@ def _json_lines(text: str, columns: Sequence[str] | None) -> pd.DataFrame:
     decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
     positions_of = cache(partial(role_positions, columns=columns))
     rows: Rows = {}
-    has_keys = False
     for number, line in enumerate(io.StringIO(text, newline=None), start=1):
         if line.isspace():
             continue
@@ -67,10 +66,10 @@ def _json_lines(text: str, columns: Sequence[str] | None) -> pd.DataFrame:
         except ValueError as error:
             raise ValueError(f"Line {number} is not one JSON value: {error}.") from None
         if isinstance(record, dict):
-            values, has_keys = [*record.values()], True
-            names = [values[i] for i in positions_of(tuple(record)) or ()]
+            names = [[*record.values()][i] for i in positions_of(tuple(record)) or ()]
         if not isinstance(names, list) or [*map(type, names)] != [str] * 3:
             hint = WHICH_COLUMNS if isinstance(record, dict) and not names else ""
             raise ValueError(f"Line {number} is not three names: {line.strip()[:200]} {hint}")
         rows[number] = tuple(names)
+    has_keys = text.lstrip().startswith("{")  # Lists may start with a header instead.
     return table_of(rows, None, False) if has_keys else table_of(rows, columns, None)

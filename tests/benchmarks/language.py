@@ -4,13 +4,13 @@ from functools import partial
 
 import torch
 from transformer_lens.model_bridge import TransformerBridge
-from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import lmc_interp as li
 from lmc_interp import ALL, SUBJECT, Fact, Site
 from tests.benchmarks import language_peers as peers
 from tests.benchmarks.networks import SMOL, small_mixture
 from tests.benchmarks.timing import agree, compare
+from tests.families import bridge_around
 from tests.helpers import GPT2
 
 PROMPT = "<|endoftext|>After {} and {} went to the store, {} gave a bottle of milk to"
@@ -71,7 +71,7 @@ def smol(size):
 def mixture(size):
     prompts = indirect_objects(li.load(GPT2, device=size.model.device))
     model, other = (small_mixture().to(size.model.device) for _ in range(2))
-    bridge = build_bridge_from_module(other, type(other).__name__, hf_config=other.config)
+    bridge = bridge_around(other)
     sides = ("TransformerLens", "nnsight", "pyvene")
     return grids(li.wrap(model, None), bridge, prompts, range(8), sides)
 

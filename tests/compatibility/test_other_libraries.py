@@ -4,10 +4,10 @@ import nnsight
 import pytest
 import pyvene
 import torch
-from transformers import AutoTokenizer, GPT2LMHeadModel
 
 import lmc_interp as li
 from lmc_interp import Site, patch
+from tests.families import tiny_model
 from tests.helpers import close, differ, is_hooked, last_logits
 
 
@@ -88,16 +88,11 @@ def test_an_interchange_in_pyvene_equals_ours(lmc, pairs, component, site):
     differ(ours, last_logits(lmc, pairs.recipient))
 
 
-@pytest.mark.download
 def test_gpt2s_weights_give_hugging_faces_logits():
-    gpt2 = GPT2LMHeadModel.from_pretrained("openai-community/gpt2").eval()
-    text = "After John and Mary went to the store, Mary gave a bottle of milk to"
-    tokens = AutoTokenizer.from_pretrained("openai-community/gpt2")(
-        text, return_tensors="pt"
-    ).input_ids
+    gpt2, tokens = tiny_model("gpt2"), torch.tensor([[5, 9, 12, 7, 30]])
     model = li.from_gpt2(gpt2)
     with torch.no_grad():
         expected = gpt2(tokens).logits
-        close(model(tokens), expected, atol=1e-3)
-    close(li.run(model, tokens).answer_logits, expected[:, -1], atol=1e-3)
-    assert sum(p.numel() for p in model.parameters()) == 124_439_808
+        close(model(tokens), expected, atol=1e-4)
+    close(li.run(model, tokens).answer_logits, expected[:, -1], atol=1e-4)
+    assert model.n_parameters == gpt2.num_parameters()

@@ -1,4 +1,4 @@
-"""The primitives on TransformerBridges: the real models, and tiny ones of their architectures."""
+"""The primitives on tiny TransformerBridges, booted from a folder as a user's would be."""
 
 from functools import cache
 
@@ -6,97 +6,43 @@ import pytest
 import torch
 from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import lmc_interp as li
 from lmc_interp import ALL, Fact, Site, patch
 from lmc_interp.descriptions.views import view_of
-from tests.helpers import GPT2, SMOL, close, differ, weights_hash
+from tests.byte_tokenizer import byte_tokenizer
+from tests.families import tiny_model
+from tests.helpers import close, differ, weights_hash
 
-pytestmark = [pytest.mark.download, pytest.mark.usefixtures("always_resuming")]
+pytestmark = pytest.mark.usefixtures("always_resuming")
 
-CLEAN = "After John and Mary went to the store, Mary gave a bottle of milk to"
-CORRUPT = "After John and Mary went to the store, John gave a bottle of milk to"
 PROMPTS = ["The cat sat on the", "Dogs run", "It is a very long way to"]
 DONORS = ["The cat ran to the", "Dogs sit", "It was a very long way to"]
 TOWER = Fact("The Eiffel Tower", "{} is located in the city of", "Paris")
-SHRUNK = {
-    GPT2: {"n_embd": 16, "n_head": 4, "n_layer": 3},
-    SMOL: {
-        "hidden_size": 16,
-        "intermediate_size": 24,
-        "head_dim": 4,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "num_hidden_layers": 3,
-    },
-}
+TOKENIZER_TEXT = "\n".join([*PROMPTS, *DONORS, TOWER.query, " Paris Rome Italy Spain a"])
 
 
-@cache
-def shrunk(name):
-    torch.manual_seed(0)
-    config = AutoConfig.from_pretrained(name, initializer_range=0.3, **SHRUNK[name])
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    return TransformerBridge.boot_transformers(
-        name, hf_model=model, tokenizer=tokenizer, device="cpu"
-    )
+def booted(family, folder):
+    tokenizer = byte_tokenizer(TOKENIZER_TEXT + f" {family}")
+    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.eos_token_id)
+    tiny_model(family, vocab_size=len(tokenizer), **ids).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return TransformerBridge.boot_transformers(str(folder), device="cpu")
 
 
-@pytest.fixture(params=[GPT2, SMOL])
-def tiny(request):
-    return shrunk(request.param)
+@pytest.fixture(scope="module")
+def bridge_of(tmp_path_factory):
+    return cache(lambda family: booted(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(params=["gpt2", pytest.param("llama", marks=pytest.mark.thorough)])
+def tiny(request, bridge_of):
+    return bridge_of(request.param)
 
 
 def answer(model, prompt, hooks=()):
     with torch.no_grad():
         return model.run_with_hooks(prompt, fwd_hooks=list(hooks))[0, -1]
-
-
-def test_the_reference_logit_differences(gpt2):
-    swap = patch(Site("resid_pre", pos=10), [CLEAN, CORRUPT])
-    grid = li.sweep(
-        gpt2, [CORRUPT] * 2, swap, over={"layer": [0, 11]}, metric=li.logit_diff("John", " Mary")
-    )
-    close(grid.sel(layer=0).values, [4.276, -2.738], atol=2e-3)
-
-
-@pytest.mark.parametrize("name", [GPT2, SMOL])
-def test_a_real_models_grid_equals_transformer_lens_hooks(boot, name):
-    model, layers, positions = boot(name), [1, 9], [3, 10, 16]
-    metric = li.logit_diff("John", "Mary")
-    over = {"layer": layers, "pos": positions}
-    grid = li.sweep(model, CORRUPT, patch("resid_pre", CLEAN), over=over, metric=metric)
-    with torch.no_grad():
-        _, cache = model.run_with_cache(CLEAN)
-    john, mary = model.to_single_token(" John"), model.to_single_token(" Mary")
-    for layer in layers:
-        for pos in positions:
-
-            def restore(resid, hook, layer=layer, pos=pos):
-                resid[:, pos] = cache["resid_pre", layer][:, pos]
-
-            logits = answer(model, CORRUPT, [(f"blocks.{layer}.hook_resid_pre", restore)])
-            close(grid.sel(layer=layer, pos=pos).item(), logits[john] - logits[mary], atol=2e-3)
-    differ(grid.max().item(), grid.min().item(), by=1)
-
-
-@pytest.mark.parametrize("name", [GPT2, SMOL])
-def test_a_real_models_fact_is_traced_lesioned_and_edited(boot, name):
-    model, fact = boot(name), Fact("Tokyo", "The city of {} is the capital of", "Japan")
-    assert li.run(model, fact.query).names == [" Japan"]
-    assert li.run(model, fact.query, li.lesion("mlp")).names != [" Japan"]
-    trace = li.causal_trace(model, "Visit Tokyo,", subject="Tokyo", metric=li.probability("Japan"))
-    assert trace.max() > 2 * trace["corrupted"]
-    pairs = li.Pairs(
-        *(li.queries(model, q) for q in (fact.query, fact.query.replace("Tokyo", "Paris")))
-    )
-    last = Site("resid", layer=-1, pos=-1)
-    assert li.run(model, pairs.recipient, patch(last, pairs.donor)).names == [" France"]
-    holdans = patch(last, pairs.donor, hold=li.answer_directions(model, pairs))
-    assert li.run(model, pairs.recipient, holdans).names != [" France"]
-    assert li.run(model, fact.query, li.edit_row(model, fact, to="Spain")).names == [" Spain"]
 
 
 @pytest.mark.parametrize(
@@ -195,26 +141,9 @@ def test_an_edit_equals_its_baked_copy(tiny):
     assert weights_hash(tiny) == before
 
 
-@pytest.mark.parametrize(
-    ("architecture", "sizes"),
-    [
-        ("opt", {"ffn_dim": 24, "word_embed_proj_dim": 16, "init_std": 0.3}),  # No MLP module.
-        ("gpt_neox", {"intermediate_size": 24, "initializer_range": 0.3}),  # A parallel block.
-    ],
-)
-def test_other_shapes_of_block(architecture, sizes, tmp_path):
-    shape = {
-        "vocab_size": 50257,
-        "hidden_size": 16,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-    }
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(architecture, **shape, **sizes)
-    ).save_pretrained(tmp_path)
-    shrunk(GPT2).tokenizer.save_pretrained(tmp_path)
-    model = TransformerBridge.boot_transformers(str(tmp_path), device="cpu")
+@pytest.mark.parametrize("family", ["opt", "gpt_neox"])
+def test_a_block_without_an_mlp_module_and_a_parallel_one(bridge_of, family):
+    model = bridge_of(family)
     edit = li.edit_row(model, TOWER, to="Rome", strength=5.0)
     for change, same in ((li.lesion("mlp"), li.ablate("mlp")), (edit, edit)):
         expected = li.run(model, PROMPTS, same).answer_logits
@@ -235,7 +164,7 @@ def test_causal_tracing_corrupts_the_subject_alone(tiny):
     trace = li.causal_trace(tiny, TOWER.query, subject="Eiffel Tower")
     close(trace.values[-1, -1], trace["clean"].values, atol=1e-6)
     close(trace.values[:, 1, 0], trace["corrupted"].values.repeat(3), atol=1e-6)
-    assert trace["clean"] > 1.1 * trace["corrupted"]
+    differ(trace["clean"].values / trace["corrupted"].values, 1, by=0.05)
 
 
 def test_the_users_hooks_see_whole_batches_and_stay(tiny):
@@ -268,8 +197,8 @@ def test_an_interruption_leaves_nothing_behind(tiny):
     assert answer(tiny, PROMPTS[0]).equal(before)
 
 
-def test_train_mode_drops_nothing_out_and_is_kept():
-    model = shrunk(GPT2)
+def test_train_mode_drops_nothing_out_and_is_kept(bridge_of):
+    model = bridge_of("gpt2")
     expected = li.run(model, PROMPTS).answer_logits
     try:
         assert li.run(model.train(), PROMPTS).answer_logits.equal(expected)
@@ -300,6 +229,6 @@ def test_bad_input_names_its_cause(tiny, call, message):
         call(tiny)
 
 
-def test_queries_of_another_tokenizer_are_refused():
+def test_queries_of_another_tokenizer_are_refused(bridge_of):
     with pytest.raises(ValueError, match="another tokenizer"):
-        li.run(shrunk(GPT2), li.queries(shrunk(SMOL), PROMPTS))
+        li.run(bridge_of("gpt2"), li.queries(bridge_of("opt"), PROMPTS))

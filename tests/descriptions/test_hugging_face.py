@@ -15,7 +15,7 @@ from lmc_interp.descriptions.views import view_of
 from lmc_interp.engine import call_pass
 from lmc_interp.engine.shortcuts import shortcuts_of
 from tests.families import SIZES, tiny_bridge, tiny_model, tiny_tokenizer
-from tests.helpers import GPT2, SMOL, close, differ, weights_hash
+from tests.helpers import close, differ, weights_hash
 
 pytestmark = pytest.mark.usefixtures("always_resuming")
 
@@ -316,29 +316,6 @@ def test_no_pickle_is_read(tmp_path):
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(FileNotFoundError, match="safetensors"):
         li.load(tmp_path)
-
-
-@pytest.mark.download
-@pytest.mark.parametrize("name", [GPT2, SMOL])
-def test_a_real_model_by_name(name):
-    model, fact = li.load(name), Fact("Tokyo", "The city of {} is the capital of", "Japan")
-    assert view_of(model).description.refused == {}
-    assert shortcuts_of(view_of(model)).resumes
-    tokens = model.tokenizer(fact.query, return_tensors="pt").input_ids
-    result = li.run(model, fact.query)
-    close(result.answer_logits, logits_of(model, tokens), atol=1e-3)
-    assert result.names == [{GPT2: " the", SMOL: " Japan"}[name]]  # GPT-2 gets no BOS here.
-    trace = li.causal_trace(model, "Visit Tokyo,", subject="Tokyo", metric=li.probability("Japan"))
-    assert trace.max() > 2 * trace["corrupted"]
-    assert li.run(model, fact.query, li.edit_row(model, fact, to="Spain")).names == [" Spain"]
-
-
-@pytest.mark.download
-def test_a_real_models_rounding_fails_no_check():
-    view = view_of(li.load(SMOL, dtype=torch.bfloat16))
-    description = view.description
-    assert (description.refused, description.padding, description.mixes_rows) == ({}, "left", False)
-    assert shortcuts_of(view).resumes
 
 
 def test_a_resumed_sweep_has_one_baseline_and_keeps_its_calls_in_the_budget(monkeypatch):

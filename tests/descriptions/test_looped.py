@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, BertTokenizer
 
 import lmc_interp as li
 from lmc_interp import ALL, Site, patch
@@ -93,9 +93,11 @@ def test_a_patch_of_one_steps_input_leaves_earlier_steps(parts):
     differ(changed[:, 2], plain[:, 2])
 
 
-@pytest.mark.download
+BERT_WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyz"]
+
+
 def test_ragged_prompts_are_read_at_their_mask():
-    tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+    tokenizer = BertTokenizer({word: n for n, word in enumerate(BERT_WORDS)})
     model, prompts = albert(vocab_size=len(tokenizer)), ["a [MASK] b c d", "[MASK] e"]
     logits = li.run(li.looped(model, LAYER, tokenizer=tokenizer), prompts).answer_logits
     for prompt, at, actual in zip(prompts, (2, 1), logits, strict=True):

@@ -1,14 +1,11 @@
 """The public calls and the tutorials' idioms, on each kind of model, as numbers to compare."""
 
 import atexit
-import runpy
 import tempfile
 import traceback
 import warnings
-from contextlib import chdir
 from functools import cache, partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -25,16 +22,8 @@ from tests.helpers import RECIPE, lively, tiny_config, tiny_graph
 FACTS = [Fact("w10 w11", "w5 {} w6", "w20"), Fact("w14", "w5 w7 w8 {} w6", "w21 w22")]
 DONORS, TAILS = ["w5 w30 w31 w6", "w5 w7 w8 w32 w6"], ["w41", "w42 w43"]
 CORPUS = [" ".join(f"w{4 + (7 * i + j * j) % 60}" for j in range(20)) for i in range(20)]
-EXAMPLES = Path(__file__).parents[2] / "examples"
-TUTORIALS = [
-    "quickstart",
-    "hooks",
-    "where_a_fact_lives",
-    "patching",
-    "lesions",
-    "editing",
-    "own_intervention",
-]
+# `reproduce` and `record` only load models onto a device, and call the other studies.
+NOT_OF_ONE_MODEL = ("across", "editability", "equal_collateral", "record", "reproduce")
 LAYERS = {"layer": [0, 2]}
 CACHE = tempfile.TemporaryDirectory()
 atexit.register(CACHE.cleanup)
@@ -57,6 +46,10 @@ def interventions(model, queries, donors, gap):
     def in_a_block():
         with li.applied(model, swap):
             return logits()
+
+    def in_many_passes():
+        with li.memory_budget(0.01):
+            return swept(swap), logits(swap)
 
     def own_metric(result):
         return result.answer_logits[:, 5]
@@ -85,6 +78,16 @@ def interventions(model, queries, donors, gap):
             li.patch_path("head", "logits", donors), head=[0, 1], layer=[1]
         ),
         "add": lambda: swept(li.add(site, recorded(site)[0]), scale=[-1, 2]),
+        "other metrics": lambda: swept(
+            swap,
+            {"top": li.prediction(), "as before": li.flips_to(queries), "not": li.changes_from()},
+        ),
+        "rates": lambda: li.rates(swept(swap, li.flips_to(queries))),
+        "site_table": lambda: li.site_table(model).astype(str),
+        "a head for each query": lambda: logits(
+            li.ablate(head.at(head=li.per_query([n % 2 for n in range(len(queries))])))
+        ),
+        "a small budget": in_many_passes,
         "ablate": lambda: logits(li.ablate(head)),
         "intervene": lambda: logits(li.intervene(site, lambda x: 2 * x)),
         "lesion": lambda: logits(li.lesion("attention", fraction=0.3)),
@@ -187,9 +190,17 @@ def on_a_graph(cell, place):
         options = {"precision": "float32", "optimizer": "muon", "progress": False, "steps": 4}
         return li.train(RECIPE, device=model.device, **options).history.curve["loss"]
 
+    def trained_in_a_grid():
+        with tempfile.TemporaryDirectory() as folder:
+            options = {"steps": 2, "precision": "float32", "progress": False, "groups": 4}
+            [run] = li.train_grid(["quick"], folder, device=model.device, **options)
+            return li.load(run).history.curve["loss"]
+
     calls = interventions(model, queries, donors, li.logit_diff(donors))
     calls |= editors(model, facts, tails, queries) | {
         "forward": lambda: model(queries),
+        "to_bridge": lambda: li.to_bridge(model)(model.to_tokens(queries)),
+        "explore": lambda: li.explore(model).reports["model"].summary[["hits", "total"]],
         "patch from a cache": from_a_cache,
         "save and load": saved,
         "hop_steps": lambda: li.hop_steps(model, queries),
@@ -210,6 +221,7 @@ def on_a_graph(cell, place):
             "co_residents": lambda: li.co_residents(model, facts[0]),
             "memory_off": lambda: li.run(model, queries, li.memory_off()).answer_logits,
             "train": trained,
+            "train_grid": trained_in_a_grid,
         }
     return calls
 
@@ -232,9 +244,16 @@ def on_text(family, place):
             li.ablate(Site("resid", layer=0, pos=SUBJECT[-1])),
             metric=li.probability(),
         ),
+        "a span by its words": lambda: (
+            li.run(
+                model, DONORS, li.ablate(Site("resid", layer=0, pos=li.span("w6")))
+            ).answer_logits
+        ),
         "generate": lambda: li.generate(model, FACTS, steer, max_new_tokens=3),
         "sample": lambda: li.generate(model, FACTS, max_new_tokens=3, temperature=1, top_p=0.9),
     }
+    if family == "gpt2":
+        calls["from_gpt2"] = lambda: li.from_gpt2(model.model)(torch.tensor([[5, 6, 7]]))
     return calls | (experts(model, queries) if family == "mixtral" else {})
 
 
@@ -252,10 +271,36 @@ def on_a_loop(place):
     }
 
 
+def the_studies(place):
+    """Each on a briefly trained LMC, since many need facts that the model is sure of."""
+    folder, model = _trained_run(), place(li.load(_trained_run()))
+    device, studies = str(model.device), li.studies
+    edit_map = cache(lambda: studies.edit_map(model, n_facts=4, scales=[1]))
+    of_the_model = set(studies.__all__) - {*NOT_OF_ONE_MODEL, "edit_map"}
+    return {name: partial(getattr(studies, name), model) for name in sorted(of_the_model)} | {
+        "edit_map": edit_map,
+        "equal_collateral": lambda: studies.equal_collateral(edit_map()),
+        "editability": lambda: studies.editability(folder, device=device),
+        "across": lambda: studies.across(studies.latents, {"one": model}),
+    }
+
+
+@cache
+def _trained_run():
+    graph, config = {"entities": 40, "degree": 8, "phi": 4}, {"n_steps": 3, "d_model": 32}
+    options = {"steps": 400, "eval_every": 400, "snapshot_every": 400, "groups": 32}
+    folder = Path(CACHE.name, "lmc/seed-0")
+    li.train(
+        RECIPE, folder, graph=graph, config=config, optimizer="muon", progress=False, **options
+    )
+    return folder
+
+
 SUBJECTS = {
     **{cell: partial(on_a_graph, cell) for cell in ("loop", "lmc")},
     **{family: partial(on_text, family) for family in ("gpt2", "llama", "mixtral", "bridge")},
     "looped": on_a_loop,
+    "studies": the_studies,
 }
 
 
@@ -286,6 +331,10 @@ def assert_same(found, expected):
         torch.testing.assert_close(found.detach().cpu(), expected.detach(), atol=2e-3, rtol=2e-3)
     elif isinstance(expected, xr.DataArray):
         np.testing.assert_allclose(found, expected, atol=2e-3, rtol=2e-3)
+    elif isinstance(expected, li.Report):
+        assert_same(found.summary[["hits", "total"]], expected.summary[["hits", "total"]])
+    elif isinstance(expected, li.Result):
+        assert_same(found.answer_logits, expected.answer_logits)
     elif isinstance(expected, pd.DataFrame | pd.Series):
         pd.testing.assert_frame_equal(pd.DataFrame(found), pd.DataFrame(expected), atol=2e-3)
     else:
@@ -303,19 +352,3 @@ def disagreements(subject, place):
             except Exception:
                 failures[name] = traceback.format_exc()
     return failures
-
-
-def failures_of_tutorial(name, device):
-    """What went wrong in a tutorial whose shipped models are all loaded onto a device."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        chdir(folder),
-        mock.patch("lmc_interp.load", partial(li.load, device=device)),
-        mock.patch("plotly.io.show"),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        try:
-            runpy.run_path(str(EXAMPLES / f"{name}.py"))
-        except Exception:
-            return {name: traceback.format_exc()}
-    return {}

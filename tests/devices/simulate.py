@@ -1,6 +1,6 @@
 """Runs `calls` and `waits` on the simulated device, and prints what it found as JSON.
 
-    python -m tests.devices.simulate mps:lmc cuda:gpt2 split:llama mps:quickstart
+    python -m tests.devices.simulate mps:lmc cuda:gpt2 split:llama mps:quickstart.py
 
 The device takes over torch's accelerator, hence a process of its own.
 """
@@ -15,7 +15,8 @@ import torch
 from lmc_interp.devices import finest_dtype
 from lmc_interp.engine import running
 from tests.devices import fake_device
-from tests.devices.calls import SUBJECTS, disagreements, failures_of_tutorial, split, whole
+from tests.devices.calls import SUBJECTS, disagreements, split, whole
+from tests.devices.tutorials import disagreements_in_tutorial
 from tests.devices.waits import counted_waits
 
 running.LEAST_RESUMED_WORK = 0  # Tiny models are too little work to be resumed otherwise.
@@ -29,5 +30,5 @@ for case in sys.argv[1:]:
     if subject in SUBJECTS:
         found[case] = disagreements(subject, partial(split if rules == "split" else whole, "fake"))
     else:
-        found[case] = failures_of_tutorial(subject, "fake")
+        found[case] = disagreements_in_tutorial(subject, "fake")
 print(json.dumps(found))

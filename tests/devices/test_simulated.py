@@ -1,6 +1,7 @@
 """The same answers on a simulated device as on the CPU."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,14 +10,25 @@ import pytest
 import torch
 
 import lmc_interp as li
-from tests.devices.calls import SUBJECTS, TUTORIALS
+from tests.devices.calls import SUBJECTS
+from tests.devices.tutorials import TUTORIALS
 from tests.helpers import RECIPE
 
+# Apple's rules are CUDA's without float64, so what passes under them stands for both.
 CASES = [
-    *(f"cuda:{subject}" for subject in SUBJECTS),
-    *(f"mps:{subject}" for subject in ("lmc", "mixtral", "looped", *TUTORIALS)),
-    "split:llama",
+    *(f"mps:{subject}" for subject in (*SUBJECTS, *TUTORIALS)),
+    "cuda:llama",
+    *(f"split:{subject}" for subject in ("llama", "mixtral")),
 ]
+WITHOUT_A_MODEL = {"generate_graph", "get_config", "models", "read_cases", "register", "build"}
+
+
+def test_every_public_function_is_among_the_calls():
+    source = Path(__file__).with_name("calls.py").read_text(encoding="utf-8")
+    functions = {name for name in li.__all__ if name.islower()}
+    assert {
+        name for name in functions if not re.search(rf"li\.{name}\b", source)
+    } == WITHOUT_A_MODEL
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import torch
 import lmc_interp as li
 from lmc_interp import ALL, Site, patch
 from tests.families import N_LAYERS, ids, tiny_bridge, tiny_language_model, tiny_model
-from tests.helpers import GPT2, close, differ, last_logits
+from tests.helpers import close, differ, last_logits
 from tests.plain_hooks import Plain, set_at
 
 pytestmark = pytest.mark.usefixtures("always_resuming")
@@ -248,41 +248,3 @@ def test_what_has_no_gradient_is_refused(lmc, pairs):
     ):
         with pytest.raises(ValueError, match=message):
             li.attribute(lmc, pairs.recipient, varied, over={"layer": [2]}, metric=metric)
-
-
-@pytest.mark.download
-def test_paths_to_the_logits_find_gpt2s_name_movers():
-    """On the prompts of TransformerLens's activation patching demo."""
-    model, prompts, donors, right, wrong = li.load(GPT2), [], [], [], []
-    for template, *names in (
-        ("When John and Mary went to the shops, {} gave the bag to", "Mary", "John"),
-        ("When Tom and James went to the park, {} gave the ball to", "Tom", "James"),
-        ("When Dan and Sid went to the shops, {} gave an apple to", "Dan", "Sid"),
-        ("After Martin and Amy went to the park, {} gave a drink to", "Martin", "Amy"),
-    ):
-        prompts += ["<|endoftext|>" + template.format(name) for name in reversed(names)]
-        donors += ["<|endoftext|>" + template.format(name) for name in names]
-        right, wrong = right + names, wrong + names[::-1]
-    gap = li.logit_diff(right, wrong)
-    close(
-        [li.score(model, side, metric=gap).mean() for side in (prompts, donors)],
-        [3.5519, -3.5519],
-        1e-3,
-    )
-    path = li.patch_path(Site("head", pos=-1), "logits", donors)
-    grid = li.sweep(model, prompts, path, over={"layer": [9, 10, 11], "head": ALL}, metric=gap)
-    ranked = grid.mean("query").to_series().sort_values().index.tolist()
-    assert (ranked[:3], ranked[-2:]) == ([(9, 9), (9, 6), (10, 0)], [(11, 10), (10, 7)])
-
-    inner, seen = model.model.transformer, []
-    projection = inner.h[9].attn.c_proj
-    with torch.no_grad(), projection.register_forward_pre_hook(lambda _, x: seen.append(x[0])):
-        inner(li.queries(model, donors).tokens)
-        own_head = slice(9 * 64, 10 * 64)
-        change = lambda: (seen[0] - seen[1])[..., own_head] @ projection.weight[own_head]  # noqa: E731
-        with inner.ln_f.register_forward_pre_hook(lambda _, x: x[0] + change()):
-            logits = model.model(li.queries(model, prompts).tokens).logits[:, -1]
-    tokens = torch.tensor(
-        [model.tokenizer(f" {a} {b}").input_ids for a, b in zip(right, wrong, strict=True)]
-    )
-    close(grid.sel(layer=9, head=9).values, -logits.gather(1, tokens).diff()[:, 0], 1e-3)

@@ -2,23 +2,29 @@ import math
 
 import pytest
 import torch
-from transformers import AutoTokenizer
 
 import lmc_interp as li
 from lmc_interp.cli import main
-from tests.helpers import GPT2
-
-pytestmark = pytest.mark.download
+from tests.byte_tokenizer import byte_tokenizer
 
 LINES = [f"The {animal} sleeps in the barn." for animal in ("cow", "dog", "horse", "pig")] * 20
-TOML = """
+TOKENIZER = byte_tokenizer("\n".join(LINES))
+TOML = f"""
 base = "lmc-owt"
 steps = 40
 lr = 0.05
 warmup_steps = 2
 precision = "float32"
-config = { d_model = 8, n_heads = 2, layers_per_step = 1, n_steps = 2, d_expert = 8, n_ctx = 7 }
-text = { batch = 2, validation_fraction = 0.1 }
+text = {{ batch = 2, validation_fraction = 0.1, tokenizer = "tokenizer" }}
+
+[config]
+d_model = 8
+n_heads = 2
+layers_per_step = 1
+n_steps = 2
+d_expert = 8
+n_ctx = 7
+d_vocab = {len(TOKENIZER)}
 """
 
 
@@ -27,6 +33,7 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     (tmp_path / "tiny.toml").write_text(TOML)
+    TOKENIZER.save_pretrained(tmp_path / "tokenizer")
     (tmp_path / "corpus").mkdir()
     (tmp_path / "corpus/train.txt").write_text("\n\n".join(LINES), "utf-8-sig", newline="\r\n")
 
@@ -34,14 +41,14 @@ def files(tmp_path, monkeypatch):
 def test_the_perplexity_is_that_of_the_held_out_documents(capsys):
     main(["train", "tiny.toml", "--text", "corpus/train.txt"])
     assert "on 56 tokens" in capsys.readouterr().out
-    model, tokenizer = li.load("runs/tiny/seed-0"), AutoTokenizer.from_pretrained(GPT2)
+    model, tokenizer = li.load("runs/tiny/seed-0"), TOKENIZER
     blocks = torch.tensor(
         [[*tokenizer.encode(line), tokenizer.eos_token_id] for line in LINES[-8:]]
     )
     loss = torch.nn.functional.cross_entropy(model(blocks[:, :-1]).mT, blocks[:, 1:])
     perplexity = model.history.curve["perplexity"].iloc[-1]
     assert perplexity == pytest.approx(math.exp(loss.item()), rel=1e-3)
-    assert perplexity < 20  # It starts at 50,257.
+    assert perplexity < 5  # It starts near 270.
 
 
 def test_a_run_knows_its_text_by_content(tmp_path):
@@ -78,7 +85,7 @@ def test_a_dataset_is_found_by_name():
     ("changes", "message"),
     [
         ({"config": {"n_ctx": 512}}, "0 validation blocks"),
-        ({"config": {"d_vocab": 100}}, "needs d_vocab = 50257"),
+        ({"config": {"d_vocab": 100}}, f"needs d_vocab = {len(TOKENIZER)}"),
         ({"stop_at_ood": 0.1}, "neither a graph nor stop_at_ood"),
     ],
 )
