@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -133,11 +134,11 @@ class Request:
         """Where the facts stand in the graph's `triples`; -1 for new ones."""
         return self.view.task.graph.find(*self.queries.tokens.T)
 
-    def keys(self, at: Site | str | None) -> Keys:
+    def keys(self, at: Site | str | None, **choice: Any) -> Keys:
         """What the direct queries show to the matrix at a site; without `pos`, at the fork."""
         if self.queries.kg is not None or (at is not None and as_site(at).pos is not None):
-            return read_keys(self.view, self.queries, at, self.old.first_tokens)
-        return read_keys(self.view, self.fork.queries, at, self.fork.old)
+            return read_keys(self.view, self.queries, at, self.old.first_tokens, **choice)
+        return read_keys(self.view, self.fork.queries, at, self.fork.old, **choice)
 
     @cached_property
     def directions(self) -> Float[Tensor, "fact d_model"]:

@@ -11,6 +11,7 @@ from lmc_interp.descriptions.views import Model
 from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.request import Request, Tails
 from lmc_interp.editing.strength import Strength, alternatives
+from lmc_interp.localization.keys import Choice
 from lmc_interp.sites import Site
 
 
@@ -22,6 +23,7 @@ def edit_row(
     *,
     m: int | None = None,
     key_at: Site | str | None = None,
+    choose: Choice = "first",
     strength: Strength = None,
     overshoot: float = 2.0,
 ) -> Edit: ...
@@ -33,6 +35,7 @@ def edit_row(
     *,
     m: int | None = None,
     key_at: Site | str | None = None,
+    choose: Choice = "first",
     strength: Strength = None,
     overshoot: float = 2.0,
 ) -> Edits: ...
@@ -43,6 +46,7 @@ def edit_row(
     *,
     m: int | None = None,
     key_at: Site | str | None = None,
+    choose: Choice = "first",
     strength: Strength = None,
     overshoot: float = 2.0,
 ) -> Edit | Edits:
@@ -57,13 +61,14 @@ def edit_row(
             aliases. The write is toward its first token that is not the old tail's.
         m: How many rows to write; by default 1 in an expert and 4 in an MLP.
         key_at: Where the key is taken, and so which matrix is edited, as `at` in `locate`.
+        choose: Which of that site's layers, "first" or "largest", as in `locate`.
         strength: α. By default the first that makes the direct query give the new tail is
             searched for. A list is searched in its place; a number is used as it is.
         overshoot: Go up to this many times past the α that was found, as long as the direct
             answer holds and no more of some other queries move. The paper's protocol is 1.
     """
     request = Request.of_changes(model, facts, to)
-    keys = request.keys(key_at)
+    keys = request.keys(key_at, choose=choose, m=m)
     rows = keys.top_rows(m)
     active = torch.zeros_like(keys.hidden).scatter(1, rows, keys.hidden.gather(1, rows))
     write_keys = F.normalize(active, dim=1)

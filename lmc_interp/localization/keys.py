@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
 import torch
 from jaxtyping import Float, Int
@@ -15,11 +16,16 @@ from lmc_interp.descriptions.view import View
 from lmc_interp.engine.answers import usual_answers
 from lmc_interp.engine.budget import own_batches
 from lmc_interp.engine.metrics import flips_to
+from lmc_interp.engine.planner import execute
 from lmc_interp.engine.resolve import layers_of, layers_with
-from lmc_interp.engine.run import record
-from lmc_interp.errors import require_count
-from lmc_interp.localization.lens import first_true, read_layers
+from lmc_interp.engine.result import assemble
+from lmc_interp.engine.run import all_places, places_by_site
+from lmc_interp.engine.variant import Variant
+from lmc_interp.errors import require_count, unknown
+from lmc_interp.localization.lens import Lens, first_true
 from lmc_interp.sites import COMPONENTS, Index, Site, as_site, is_single, per_query
+
+Choice = Literal["first", "largest"]
 
 PAPER_ROWS = {"memory": 1, "mlp": 4}
 
@@ -44,11 +50,7 @@ class Keys:
 
     def top_rows(self, m: int | None) -> Int[Tensor, "query m"]:
         """The `m` hidden units of largest magnitude."""
-        m = PAPER_ROWS[self.component] if m is None else m
-        require_count("m", m)
-        if m > self.hidden.shape[1]:
-            raise ValueError(f"m is {m}, but this site has {self.hidden.shape[1]} rows.")
-        return self.hidden.abs().topk(m, dim=1).indices
+        return _most_active(self.hidden, self.component, m).indices
 
 
 def read_keys(
@@ -56,36 +58,67 @@ def read_keys(
     queries: Queries,
     at: Site | str | None,
     answers: Int[Tensor, " query"] | None = None,
+    *,
+    choose: Choice = "first",
+    m: int | None = None,
 ) -> Keys:
     """The dominant expert and its hidden vector, or the MLP's, at each query's site.
 
-    Of several MLPs, it is the first after which the lens reads the answer: these tokens, or
-    else the query's usual one. A mixture's experts count as its MLP here.
+    Args:
+        answers: The tokens for the lens to read, if not the queries' usual answers.
+        choose: As for `locate`. A mixture's experts count as its MLP here.
+        m: How many units make up the largest activation.
     """
+    if choose not in get_args(Choice):
+        raise unknown("choice of layer", choose, get_args(Choice))
     site, component = key_site(view, at)
     site = site.at(pos=_answer_index(view, queries)) if site.pos is None else site
     matrices = matrices_of(view, component)
-    candidates = torch.tensor(sorted(layers_of(view.description, site, list(matrices))))
-    layers = candidates[0].expand(len(queries))
+    layers, lens = sorted(layers_of(view.description, site, list(matrices))), None
+    if choose == "first" and component == "memory" and not view.description.memory_is_in_mlp:
+        layers = layers[:1]
+    elif choose == "first" and len(layers) > 1:
+        lens = _lens_of_answers(view, queries, layers, answers)
+    matrix = matrices[layers[0]]
+    kinds = ["resid", *(point.kind for point in matrix.inputs)]
+    sites = places_by_site(view, [Site(kind, layer=layers, pos=site.pos) for kind in kinds])
+    places, parts = all_places(sites) + (lens.places if lens else []), []
     with own_batches():
-        if (component == "mlp" or view.description.memory_is_in_mlp) and len(candidates) > 1:
-            layers = candidates[_first_readable(view, queries, candidates.tolist(), answers)]
-        matrix, here = (
-            matrices[int(layers[0])],
-            Site("resid", layer=per_query(layers), pos=site.pos),
-        )
-        sites = [here, *(replace(here, component=point.kind) for point in matrix.inputs)]
-        resid, *inputs = (values.cpu() for values in record(view, queries, sites))
-    shown = Shown.to(matrix, dict(zip(matrix.inputs, inputs, strict=True)))
-    weights, slots = shown.gates.max(dim=1)
-    everyone = torch.arange(len(queries))
-    experts, hidden = shown.ids[everyone, slots], shown.hidden[everyone, slots]
-    precise = torch.promote_types(hidden.dtype, torch.float32)
-    weights, hidden, resid = (values.to(precise) for values in (weights, hidden, resid))
-    is_routed = matrix.ids is not None
+        for piece in execute(view, queries, [Variant()], 1, places, needs_logits=False):
+            resid, *inputs = (assemble(own, piece.recorded)[0].cpu() for own in sites.values())
+            experts, weights, hidden = _dominant(matrix, inputs)
+            if lens is None:
+                chosen = _most_active(hidden, component, m).values.norm(dim=2).argmax(dim=1)
+            else:
+                chosen = first_true(lens.of(piece)[0, :, 0], otherwise=len(layers) - 1)
+            by_layer = experts, weights, hidden, resid.to(hidden).norm(dim=2)
+            rows = torch.arange(len(chosen))
+            parts.append([torch.tensor(layers)[chosen], *(each[rows, chosen] for each in by_layer)])
     return Keys(
-        component, is_routed, site.pos, layers.clone(), experts, weights, hidden, resid.norm(dim=1)
+        component, matrix.ids is not None, site.pos, *map(torch.cat, zip(*parts, strict=True))
     )
+
+
+def _dominant(matrix: Matrix, inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """The expert with the most weight, that weight and its hidden vector, by row and layer."""
+    flat = (values.flatten(end_dim=1) for values in inputs)
+    shown = Shown.to(matrix, dict(zip(matrix.inputs, flat, strict=True)))
+    precise = torch.promote_types(shown.hidden.dtype, torch.float32)
+    weights, slots = shown.gates.to(precise).max(dim=1)
+    tokens, shape = torch.arange(len(slots)), inputs[0].shape[:2]
+    experts, hidden = shown.ids[tokens, slots], shown.hidden[tokens, slots].to(precise)
+    return experts.view(shape), weights.view(shape), hidden.unflatten(0, shape)
+
+
+def _most_active(
+    hidden: Float[Tensor, "*query hidden"], component: Component, m: int | None
+) -> torch.return_types.topk:
+    width = hidden.shape[-1]
+    m = min(PAPER_ROWS[component], width) if m is None else m
+    require_count("m", m)
+    if m > width:
+        raise ValueError(f"m is {m}, but this site has {width} rows.")
+    return hidden.abs().topk(m)
 
 
 def matrices_of(view: View, component: Component) -> Mapping[int, Matrix]:
@@ -96,17 +129,16 @@ def matrices_of(view: View, component: Component) -> Mapping[int, Matrix]:
     return view.description.matrices[component]
 
 
-def _first_readable(
+def _lens_of_answers(
     view: View, queries: Queries, layers: list[int], answers: Int[Tensor, " query"] | None
-) -> Int[Tensor, " query"]:
-    """Of these layers, the first after which the lens reads each answer, or else the last."""
+) -> Lens:
     if "lens" in view.description.refused:
         raise NotImplementedError(
             f"Name one layer, as in Site('mlp', layer=0). {view.description.refused['lens']}"
         )
     site = Site("resid", layer=layers, pos=_answer_index(view, queries))
     metric = flips_to(usual_answers(queries) if answers is None else answers)
-    return first_true(read_layers(view, queries, site, [metric])[0, :, 0], len(layers) - 1)
+    return Lens(view, queries, site, [metric])
 
 
 def _answer_index(view: View, queries: Queries) -> Index:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from itertools import chain
-from typing import Any
 
 import pandas as pd
 import torch
@@ -20,7 +19,7 @@ from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.lens import lens_digests, lens_places, lens_readings
 from lmc_interp.engine.measuring import Measuring, MetricLike, named_metrics
 from lmc_interp.engine.metrics import correct, flips_to, probability
-from lmc_interp.engine.planner import execute
+from lmc_interp.engine.planner import Piece, execute
 from lmc_interp.engine.result import Result
 from lmc_interp.engine.variant import Variant
 from lmc_interp.sites import Site
@@ -50,7 +49,9 @@ def logit_lens(
     checked = view.task.queries(queries)
     metric = probability(usual_answers(checked)) if metric is None else metric
     metrics = list(named_metrics(metric).values())
-    values = read_layers(view, checked, Site("resid"), metrics, *interventions)
+    [values] = read_lenses(
+        view, checked, [Lens(view, checked, Site("resid"), metrics)], *interventions
+    )
     labels = {"layer": range(values.shape[1]), "pos": list(every_position(checked))}
     return with_steps(as_grid(values, labels, checked, metric, of_positions=True), view)
 
@@ -66,41 +67,55 @@ def hop_steps(model: Model, queries: QueriesLike) -> pd.DataFrame:
     checked = view.task.queries(queries)
     bridges = view.task.bridges(checked)
     table = pd.DataFrame({"query": checked.text})
-    hops: dict[str, Any] = {
-        "first_hop": (FIRST_HOP[-1], flips_to(bridges)),
-        "second_hop": (-1, correct()),
-    }
-    for hop, (pos, metric) in hops.items():
-        reads = read_layers(view, checked, Site("resid", pos=pos), [metric])[0, :, 0]
+    lenses = [
+        Lens(view, checked, Site("resid", pos=FIRST_HOP[-1]), [flips_to(bridges)]),
+        Lens(view, checked, Site("resid", pos=-1), [correct()]),
+    ]
+    for hop, values in zip(
+        ("first_hop", "second_hop"), read_lenses(view, checked, lenses), strict=True
+    ):
+        reads = values[0, :, 0]
         layers = pd.Series(first_true(reads, otherwise=-1).numpy(), dtype="Int64")
         table[f"{hop}_layer"] = layers.where(layers >= 0)
         table[f"{hop}_step"] = table[f"{hop}_layer"] // view.description.layers_per_step
     return table
 
 
-@torch.no_grad()
-def read_layers(
-    view: View,
-    queries: Queries,
-    site: Site,
-    metrics: list[MetricLike],
-    *interventions: Intervention,
-) -> Float[Tensor, "metric layer pos query"]:
-    """The metrics of the lens's logits at each layer and position of a residual site."""
-    places, take = lens_places(view, site), Measuring(view, queries, metrics, feeds=False)
-    variant = Variant.bind(view, interventions)
-    parts = []
-    for piece in execute(view, queries, [variant], 1, places, needs_logits=False):
-        rows, recorded = piece.rows, torch.cat([piece.recorded[place] for place in places])
+class Lens:
+    """Some metrics of the lens's logits, at each layer and position of a residual site.
+
+    Attributes:
+        places: What a pass must record for it.
+    """
+
+    def __init__(self, view: View, queries: Queries, site: Site, metrics: list[MetricLike]) -> None:
+        self.view, self.site, self.places = view, site, lens_places(view, site)
+        self._take = Measuring(view, queries, metrics, feeds=False)
+
+    @torch.no_grad()
+    def of(self, piece: Piece) -> Float[Tensor, "metric layer pos row"]:
+        """The metrics of a piece's rows."""
+        view, take, rows = self.view, self._take, piece.rows
+        recorded = torch.cat([piece.recorded[place] for place in self.places])
         if take.digest is not None:
-            digested = lens_digests(view, site, rows, recorded, take.digest)
+            digested = lens_digests(view, self.site, rows, recorded, take.digest)
             values = take.of_digested(digested, rows.index.repeat(len(digested) // len(rows)))
         else:
-            readings = chain.from_iterable(lens_readings(view, site, rows, recorded))
+            readings = chain.from_iterable(lens_readings(view, self.site, rows, recorded))
             results = (Result(view.task, rows.queries, logits) for logits in readings)
             values = torch.cat([take(result, rows.index) for result in results], dim=1)
-        parts.append(values.view(len(metrics), len(places), -1, len(rows)))
-    return torch.cat(parts, dim=-1)
+        return values.view(len(take.metrics), len(self.places), -1, len(rows))
+
+
+def read_lenses(
+    view: View, queries: Queries, lenses: list[Lens], *interventions: Intervention
+) -> list[Float[Tensor, "metric layer pos query"]]:
+    """What each lens reads, all from one run."""
+    places = [place for lens in lenses for place in lens.places]
+    variant = Variant.bind(view, interventions)
+    pieces = execute(view, queries, [variant], 1, places, needs_logits=False)
+    parts = [[lens.of(piece) for lens in lenses] for piece in pieces]
+    return [torch.cat(own, dim=-1) for own in zip(*parts, strict=True)]
 
 
 def first_true(reads: Float[Tensor, "layer query"], otherwise: int) -> Int[Tensor, " query"]:

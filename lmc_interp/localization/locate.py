@@ -7,7 +7,7 @@ from typing import overload
 from lmc_interp.data.facts import Fact, listed_facts
 from lmc_interp.descriptions.description import Component
 from lmc_interp.descriptions.views import Model, view_of
-from lmc_interp.localization.keys import read_keys
+from lmc_interp.localization.keys import Choice, read_keys
 from lmc_interp.sites import Site
 
 
@@ -48,11 +48,21 @@ class Location:
 
 @overload
 def locate(
-    model: Model, facts: Fact, *, at: Site | str | None = None, m: int | None = None
+    model: Model,
+    facts: Fact,
+    *,
+    at: Site | str | None = None,
+    m: int | None = None,
+    choose: Choice = "first",
 ) -> Location: ...
 @overload
 def locate(
-    model: Model, facts: Iterable[Fact], *, at: Site | str | None = None, m: int | None = None
+    model: Model,
+    facts: Iterable[Fact],
+    *,
+    at: Site | str | None = None,
+    m: int | None = None,
+    choose: Choice = "first",
 ) -> list[Location]: ...
 def locate(
     model: Model,
@@ -60,19 +70,24 @@ def locate(
     *,
     at: Site | str | None = None,
     m: int | None = None,
+    choose: Choice = "first",
 ) -> Location | list[Location]:
     """Find where a fact, or each of many, is read. Only its direct query is run.
 
     Args:
         model: The model.
         facts: Facts of its graph, or of a language model.
-        at: A "memory" or "mlp" site; by default the memory if there is one. Of several memory
-            reads the first is taken. Of several MLPs, or layers of a mixture of experts, the first
-            after which the logit lens reads the answer, or else the last.
+        at: A "memory" or "mlp" site; by default the memory if there is one.
         m: How many rows to list; by default the paper's 1 for an expert and 4 for an MLP.
+        choose: Which of the site's layers to take. "first" is a memory's first read; of MLPs or a
+            mixture's layers, it is the first after which the logit lens reads the answer, or else
+            the last. "largest" is the layer whose `m` most active units have the largest norm.
+
+    Returns:
+        A `Location`, or a list with one for each fact.
     """
     view, listed = view_of(model), listed_facts(facts)
-    keys = read_keys(view, view.task.queries(listed), at)
+    keys = read_keys(view, view.task.queries(listed), at, choose=choose, m=m)
     columns = [c.tolist() for c in (keys.layers, keys.experts, keys.weights, keys.top_rows(m))]
     locations = [
         Location(

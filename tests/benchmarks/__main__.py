@@ -7,7 +7,16 @@ from importlib.metadata import version
 import pandas as pd
 import torch
 
-from tests.benchmarks import files, functions, language, plain_ways, scaling, studies, training
+from tests.benchmarks import (
+    every_kind,
+    files,
+    functions,
+    language,
+    plain_ways,
+    scaling,
+    studies,
+    training,
+)
 from tests.benchmarks.sizes import SIZES
 
 SUITES = {
@@ -29,6 +38,7 @@ OF_OTHER_MODELS = {
     "lens": language.lens,
     "paths": language.paths,
     "traces": language.traces,
+    "every-kind": every_kind.every_kind,
     "plain-ways": plain_ways.plain_ways,
 }
 SUITES |= OF_OTHER_MODELS

@@ -43,7 +43,7 @@ def with_peak(work):
     return result, seconds, (max(samples) - samples[0]) / 2**20
 
 
-def compare(work, sides, repeats, check):
+def compare(work, sides, repeats, check=None):
     """Rows for sides that do the same work; the first is ours.
 
     A first run of each warms up, gives the peak memory, and is checked against ours. Then the
@@ -53,7 +53,7 @@ def compare(work, sides, repeats, check):
     ours, *peers = sides
     cold = {name: timed(side)[1] for name, side in sides.items() if not repeats and ours in name}
     first = {name: with_peak(side) for name, side in sides.items()}
-    for name in peers:
+    for name in peers if check else ():
         check(first[ours][0], first[name][0])
     rounds = [{name: timed(side)[1] for name, side in sides.items()} for _ in range(repeats)]
     rounds = rounds or [{name: seconds for name, (_, seconds, _) in first.items()}]

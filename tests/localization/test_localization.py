@@ -184,3 +184,17 @@ def test_bridge_substitution_has_both_readings(shipped):
         "step": 4,
         "query": 20,
     }
+
+
+@pytest.mark.parametrize("m", [None, 1])
+def test_the_largest_activation_is_a_second_choice_of_layer(shipped, m):
+    model = shipped("loop")
+    facts = model.kg.facts[:40]
+    hidden = li.run(model, facts, record="neuron")["neuron"][:, :, -1]
+    expected = hidden.abs().topk(m or 4).values.norm(dim=2).argmax(dim=1).tolist()
+    assert [each.layer for each in li.locate(model, facts, choose="largest", m=m)] == expected
+    assert [each.layer for each in li.locate(model, facts, m=m)] != expected
+    edits = li.edit_row(model, facts[:5], "e127", choose="largest", m=m, strength=1)
+    assert edits.table["layer"].tolist() == expected[:5]
+    with pytest.raises(ValueError, match="Did you mean 'largest'"):
+        li.locate(model, facts, choose="large")
