@@ -1,5 +1,6 @@
 """Plotly figures, in one look."""
 
+from lmc_interp.plot.depth import depth
 from lmc_interp.plot.edit_graph import edit_graph
 from lmc_interp.plot.edit_sites import edit_map
 from lmc_interp.plot.grids import heatmap, lines
@@ -10,6 +11,7 @@ from lmc_interp.plot.traces import trace
 
 __all__ = [
     "curves",
+    "depth",
     "edit_graph",
     "edit_map",
     "heatmap",

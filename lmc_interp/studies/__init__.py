@@ -4,7 +4,9 @@ A study is a function from one model to a tidy table: its own keys, then "measur
 with "hits" and "total" for a rate.
 """
 
+from lmc_interp.studies.chains import chain_map
 from lmc_interp.studies.damage import deletion, lesions
+from lmc_interp.studies.depth import timing
 from lmc_interp.studies.edit_sites import edit_map, equal_collateral
 from lmc_interp.studies.edits import editability, hops, leakage, precision, propagation
 from lmc_interp.studies.learning import curve, latents, onset, training
@@ -15,6 +17,7 @@ from lmc_interp.studies.tidy import across
 __all__ = [
     "across",
     "bridge",
+    "chain_map",
     "curve",
     "deletion",
     "edit_map",
@@ -33,5 +36,6 @@ __all__ = [
     "reproduce",
     "reuse",
     "routing",
+    "timing",
     "training",
 ]

@@ -17,6 +17,7 @@ from lmc_interp.editing.report import Report
 from lmc_interp.editing.rows import edit_row
 from lmc_interp.editing.strength import failures_counted
 from lmc_interp.engine.sweep import accuracy
+from lmc_interp.localization.keys import Choice
 from lmc_interp.studies.tidy import confident, rows, sample, table
 from lmc_interp.zoo.checkpoint import load_checkpoint, snapshot_steps
 
@@ -25,20 +26,25 @@ ROW_COUNTS = (1, 4, 22)
 ADDED_STEPS = (0, 1, 2)
 
 
-def edit_report(model: Transformer, shared_with: Iterable[Transformer] = ()) -> Report:
+def edit_report(
+    model: Transformer, shared_with: Iterable[Transformer] = (), choose: Choice = "first"
+) -> Report:
     """The paper's protocol on 200 facts: the first strength that succeeds, and 50 unrelated."""
-    edits = _paper_edits(model, FACTS)
+    edits = paper_edits(model, FACTS, choose=choose)
     return measure(model, edits, shared_with=shared_with, co_resident=False)
 
 
-def propagation(model: Transformer, shared_with: Iterable[Transformer] = ()) -> pd.DataFrame:
+def propagation(
+    model: Transformer, shared_with: Iterable[Transformer] = (), choose: Choice = "first"
+) -> pd.DataFrame:
     """The paper's main result (Tables 4 and 11 to 15, Figure 4).
 
     Args:
         model: The model to edit.
         shared_with: The models that must also answer a probe correctly: Dense, Loop and LMC.
+        choose: The reading of the paper's edit site, as in `locate`.
     """
-    report = edit_report(model, shared_with)
+    report = edit_report(model, shared_with, choose)
     measures = _rates(report, "direct", "strong", "weak", "unrelated 1-hop", "unrelated 2-hop")
     by_split = {"trained": "train", "held out": "id"}
     measures |= {f"strong, {name}": report.rate("strong", s) for name, s in by_split.items()}
@@ -52,7 +58,7 @@ def precision(model: Transformer) -> pd.DataFrame:
     The strength is searched again for each number of rows, or fixed at the median for one row.
     """
     facts, width = confident(model).facts, model.config.d_expert
-    one_row = _paper_edits(model, CONFIDENT_FACTS, facts)
+    one_row = paper_edits(model, CONFIDENT_FACTS, facts)
     strengths = {
         "searched": None,
         "fixed": float(one_row.table.query("succeeded").strength.median()),
@@ -61,7 +67,7 @@ def precision(model: Transformer) -> pd.DataFrame:
     for m in (*(m for m in ROW_COUNTS if m < width), width):
         for name, strength in strengths.items() if one_row.direct.hits else [("searched", None)]:
             report = measure(
-                model, _paper_edits(model, CONFIDENT_FACTS, facts, m=m, strength=strength)
+                model, paper_edits(model, CONFIDENT_FACTS, facts, m=m, strength=strength)
             )
             rates = _rates(report, *report.measures)
             listed += rows(rates, rows="all" if m == width else str(m), strength=name)
@@ -70,7 +76,7 @@ def precision(model: Transformer) -> pd.DataFrame:
 
 def leakage(model: Transformer) -> pd.DataFrame:
     """Co-resident facts that a one-row edit moves, by the lower end of their cosine's bin (G.2)."""
-    edits = _paper_edits(model, CONFIDENT_FACTS, confident(model).facts)
+    edits = paper_edits(model, CONFIDENT_FACTS, confident(model).facts)
     bins = measure(model, edits, unrelated=0).leakage()
     counts = zip(bins.index, bins["hits"], bins["total"], strict=True)
     return table(
@@ -80,9 +86,9 @@ def leakage(model: Transformer) -> pd.DataFrame:
     )
 
 
-def hops(model: Transformer) -> pd.DataFrame:
+def hops(model: Transformer, choose: Choice = "first") -> pd.DataFrame:
     """Propagation through two and three hops, from an edit at each, and with added steps (§8)."""
-    config, edits, listed = model.config, _paper_edits(model, HOP_FACTS), []
+    config, edits, listed = model.config, paper_edits(model, HOP_FACTS, choose=choose), []
     can_add = config.looped and config.shared_memory and config.memory_steps is None
     strong: dict[tuple[int, int, int], Rate] = {}
     for added in ADDED_STEPS if can_add else (0,):
@@ -141,9 +147,10 @@ def drawn_edits(
     return facts, tails
 
 
-def _paper_edits(
+def paper_edits(
     model: Transformer, most: int, among: Iterable[Fact] | None = None, **options: Any
 ) -> Edits:
+    """Row edits at the first strength that succeeds, of the same facts in every study."""
     with failures_counted():
         return edit_row(model, *drawn_edits(model.graph, most, among), overshoot=1, **options)
 

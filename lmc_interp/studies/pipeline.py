@@ -11,8 +11,9 @@ from tqdm.auto import tqdm
 
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.atomic import replace_file
-from lmc_interp.studies import damage, edit_sites, edits, learning, mechanism
-from lmc_interp.studies.claims import COLUMNS, claims_table
+from lmc_interp.studies import damage, depth, edit_sites, edits, learning, mechanism
+from lmc_interp.studies.claims import CLAIMS
+from lmc_interp.studies.judging import COLUMNS, judged
 from lmc_interp.studies.report import SECTIONS, report_html
 from lmc_interp.studies.summaries import over_seeds
 from lmc_interp.studies.tidy import Row, table
@@ -25,7 +26,7 @@ ONSET_SUFFIX = "-onset"
 CELLS = ("dense-mem", "dense", "loop", "lmc")
 SHARED_SET = ("dense", "loop", "lmc")
 # The map is the slowest study, and these runs are there to answer other questions.
-WITHOUT_A_MAP = ("lmc-coarse", "lmc-step-loss", "lmc-separate")
+WITHOUT_A_MAP = ("lmc-coarse", "lmc-step-loss", "lmc-separate", "lmc-no-balance")
 # They come from the training curve, whether or not the weights are there.
 FROM_THE_CURVE = ("onset", "curve")
 FROM_THE_MAP = ("edit_map", "equal_collateral")
@@ -67,7 +68,7 @@ def reproduce(
             keys = {"run": name, "seed": run.seed, "source": source}
             listed.setdefault(study, []).extend(keys | row for row in rows)
     tables = {study: table(rows) for study, rows in listed.items() if rows}
-    tables = {"claims": claims_table(tables), **tables, "means": over_seeds(tables)}
+    tables = {"claims": judged(CLAIMS, tables), **tables, "means": over_seeds(tables)}
     for name, frame in tables.items():
         replace_file(folder / f"{name}.csv", _as_text(frame).to_csv(index=False).encode())
     for stale in {*SECTIONS, "curve", "skipped"} - tables.keys():
@@ -136,7 +137,10 @@ def _studies(
         return
     yield from of(learning.training, learning.latents, damage.lesions)
     yield from of(mechanism.interchange, mechanism.bridge)
-    yield "propagation", lambda: edits.propagation(model, _sharing(model, run, others))
+    sharing = _sharing(model, run, others)
+    yield "propagation", partial(edits.propagation, model, sharing)
+    yield "propagation_largest", partial(edits.propagation, model, sharing, "largest")
+    yield from of(depth.timing)
     if model.config.n_experts > 1:
         yield from of(mechanism.routing, mechanism.knockout, mechanism.reuse)
         yield from of(edits.precision, edits.leakage)
@@ -144,6 +148,8 @@ def _studies(
         yield from of(damage.deletion)
     if model.graph.hops > 2:
         yield from of(edits.hops)
+        if not model.config.has_memory:  # The paper names a memory's edit site.
+            yield "hops_largest", partial(edits.hops, model, "largest")
     elif run.name not in WITHOUT_A_MAP and "edit_map" not in done:
         yield from of(edit_sites.edit_map)
     if "edit_map" in done:

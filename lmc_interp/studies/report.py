@@ -2,33 +2,48 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from html import escape
 from importlib.resources import files
 from string import Template
+from typing import get_args
 
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from lmc_interp import plot
+from lmc_interp.plot.style import label
+from lmc_interp.studies.answer import the_answer
 from lmc_interp.studies.summaries import by_seed, ranges
+from lmc_interp.studies.verdicts import Verdict
 
 Tables = Mapping[str, pd.DataFrame]
 
 GRID = ("dense", "loop", "dense-mem", "lmc")
+TIMED = (
+    "bridge is readable",
+    "answer is readable",
+    "first edit, strong",
+    "largest edit, strong",
+    "embedding, strong",
+)
 # Where a study has no figure, these runs' ranges stand in for one; by default LMC's.
 SHOWN = {
     "latents": ("lmc", "lmc-step-loss"),
     "interchange": GRID,
     "equal_collateral": (*GRID, "shared-ffn"),
     "hops": ("loop-3hop", "lmc-3hop"),
+    "hops_largest": ("loop-3hop",),
+    "routing": ("lmc", "lmc-no-balance"),
 }
-PAPER_SIZES = {"parameters": 86_116_096, "width": 768, "facts": 40_000}
 RULES = (
     "A figure holds if the 95% bootstrap interval of its mean over seeds lies within the paper's "
-    "range, widened by 0.1 (0.02 for unrelated facts), and differs if it lies outside. A ranking "
-    "is judged by an exact two-sided Mann–Whitney test at 0.05, a claim about every seed by every "
-    "seed, and a gap between single runs by a margin of 0.1. Too few seeds decide nothing."
+    "range, widened at each end by half of that end, by 0.01 at least and 0.1 at most. A ranking "
+    "holds if an exact two-sided Mann–Whitney test at 0.05 agrees and the gap is between half and "
+    "twice the paper's. A mechanism whose control is as high decides nothing, and nor do too few "
+    "seeds. Where the paper can be read in two ways, both are judged. These rules, and the reading "
+    "“largest activation”, were settled after the results were known."
 )
 # Each study's heading, and how to read it.
 SECTIONS = {
@@ -61,6 +76,11 @@ SECTIONS = {
         "200 facts at the first strength that succeeds, on the probes that Dense, Loop and LMC of "
         "the same seed all answer, with 50 fixed unrelated queries of each length.",
     ),
+    "propagation_largest": (
+        "Edit propagation, keyed at the largest activation",
+        "The same, under the second reading of Appendix C.2. The paper names the first read as a "
+        "memory's site, so no claim rests on the models with one here.",
+    ),
     "precision": ("Rows per edit (Tables 5 and 16)", "100 of each model's own confident facts."),
     "leakage": ("Leakage by cosine (Appendix G.2)", "By the lower end of each bin."),
     "edit_map": (
@@ -74,6 +94,11 @@ SECTIONS = {
         "and judged on 40 others.",
     ),
     "hops": ("Past the paper: three hops (§8)", "100 facts, probed on chains of ID facts."),
+    "hops_largest": ("Past the paper: three hops, keyed at the largest activation", "As above."),
+    "timing": (
+        "Past the paper: when the second hop takes in the bridge",
+        "The dotted lines of the first figure are “state, strong”. Every value is in timing.csv.",
+    ),
     "editability": ("Past the paper: when editability appears", "Snapshots of one run."),
 }
 
@@ -91,11 +116,12 @@ def report_body(tables: Tables) -> str:
         f"“{verdict}” {n}" for verdict, n in claims["verdict"].value_counts().items()
     )
     verdicts = claims.to_html(index=False, border=0, classes="claims")
+    names = "|".join(get_args(Verdict))
     parts = [
-        *_sizes(tables),
+        *_opening(tables),
         "<p>† marks a result that was recorded during or after training, not recomputed.</p>",
         f"<h2>The paper's claims</h2><p>Of {len(claims)} verdicts: {counts}. {RULES}</p>",
-        re.sub(r"<td>(holds|differs|undecided)<", r'<td class="\1">\1<', verdicts),
+        re.sub(rf"<td>({names})<", lambda m: f'<td class="{m[1].split()[0]}">{m[1]}<', verdicts),
     ]
     for study, (heading, reading) in SECTIONS.items():
         parts.append(f"<h2>{escape(heading)}</h2>")
@@ -103,9 +129,9 @@ def report_body(tables: Tables) -> str:
             parts.append("<p>No run here has this study.</p>")
             continue
         parts.append(f"<p>{escape(reading)}{_recorded(tables[study])}</p>")
-        drawn = [f.to_html(full_html=False, include_plotlyjs=False) for f in figures(tables, study)]
+        drawn = [_drawn(figure) for figure in figures(tables, study)]
         parts += drawn or [_html(ranges(_of(tables[study], *SHOWN.get(study, ["lmc"]))))]
-        if study != "edit_map":
+        if study not in ("edit_map", "timing"):
             everything = _html(by_seed(tables[study]))
             parts.append(f"<details><summary>Every run and seed</summary>{everything}</details>")
     if "skipped" in tables:
@@ -125,6 +151,8 @@ def figures(tables: Tables, study: str) -> Iterator[go.Figure]:
         "lesions": [lambda: plot.lesions(_of(table, "lmc"))],
         "deletion": [lambda: plot.trend(_of(table, "dense"), "share", title="Random deletion")],
         "propagation": [lambda: plot.ladder(table)],
+        "propagation_largest": [lambda: plot.ladder(table, title="At the largest activation")],
+        "timing": [partial(_timing, table, run) for run in _of(table, *GRID)["run"].unique()],
         "leakage": [lambda: plot.leakage(_of(table, *GRID, "lmc-coarse"))],
         "edit_map": [
             lambda: plot.edit_map(_of(table, *GRID, "shared-ffn")),
@@ -153,14 +181,17 @@ def _html(table: pd.DataFrame) -> str:
     return f'<div class="wide">{table.to_html(border=0)}</div>'
 
 
-def _sizes(tables: Tables) -> Iterator[str]:
-    if "training" not in tables:
-        return
-    training = tables["training"]
-    run = "lmc" if training["run"].eq("lmc").any() else training["run"].iloc[0]
-    own = training[training["run"] == run].groupby("measure")["value"].first()
-    sizes = ", ".join(
-        f"{name} {own[name]:,.0f} against {size:,} ({size / own[name]:,.0f}× less)"
-        for name, size in PAPER_SIZES.items()
-    )
-    yield f"<p>The run <code>{escape(run)}</code> beside the paper's LMC: {sizes}.</p>"
+def _timing(table: pd.DataFrame, run: str) -> go.Figure:
+    own = table[(table["run"] == run) & table["measure"].isin(TIMED)]
+    return plot.trend(own, "layer", title=label(run))
+
+
+def _drawn(figure: go.Figure) -> str:
+    return figure.to_html(full_html=False, include_plotlyjs=False)
+
+
+def _opening(tables: Tables) -> Iterator[str]:
+    if answer := the_answer(tables):
+        yield f"<p>{escape(answer)}</p>"
+    if "edit_map" in tables:
+        yield _drawn(plot.depth(_of(tables["edit_map"], *GRID), tables.get("timing")))

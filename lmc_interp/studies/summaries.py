@@ -9,7 +9,7 @@ from lmc_interp.studies.tidy import VALUES
 from lmc_interp.studies.verdicts import mean_interval
 
 # Too many cells, and none that a claim rests on.
-_NOT_AVERAGED = ("curve", "edit_map", "skipped")
+_NOT_AVERAGED = ("curve", "edit_map", "timing", "skipped")
 
 
 def keys_of(table: pd.DataFrame) -> list[str]:

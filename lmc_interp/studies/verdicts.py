@@ -9,11 +9,20 @@ import pandas as pd
 from jaxtyping import Float
 from scipy import stats
 
-Verdict = Literal["holds", "differs", "undecided"]
+Verdict = Literal[
+    "holds", "same direction, other size", "depends on the reading", "differs", "undecided"
+]
 Values = Float[np.ndarray, " seed"]
 
 SIGNIFICANCE = 0.05
 NEVER_NEEDS = 3
+OTHER_SIZE: Verdict = "same direction, other size"
+# A gap has the paper's size if it is within this factor of it.
+SAME_SIZE_FACTOR = 2
+# A range is widened at each end by half of that end, within these bounds.
+LEAST_MARGIN, MOST_MARGIN = 0.01, 0.1
+# What a mechanism's figure must have over its control's, and one single run's over another's.
+LEAST_GAP = 0.1
 
 
 class Figure:
@@ -55,20 +64,36 @@ class Rule:
 
 @dataclass(frozen=True, kw_only=True)
 class Within(Rule):
-    """Holds if the 95% interval of the mean over seeds lies inside the paper's range, widened
-    by a margin on both sides. Differs if it lies wholly outside."""
+    """Holds if the 95% interval of the mean over seeds lies inside the paper's widened range.
+
+    If it lies wholly outside, it has the same direction provided that both are rates on the same
+    side of one half, and differs otherwise. A second figure is a control: if that is about as high,
+    agreement shows nothing.
+    """
 
     low: float
     high: float
-    margin: float = 0.1
 
     def decide(self, *values: Values) -> tuple[Verdict, str]:
-        low, high = mean_interval(values[0])
-        least, most = self.low - self.margin, self.high + self.margin
+        own, *controls = values
+        low, high = mean_interval(own)
+        least, most = self.low - _margin(self.low), self.high + _margin(self.high)
         evidence = f"mean in [{low:.3f}, {high:.3f}], against [{least:.3f}, {most:.3f}]"
-        if least <= low and high <= most:
-            return "holds", evidence
-        return "differs" if high < least or most < low else "undecided", evidence
+        if high < least or most < low:
+            ends = np.array([low, high, self.low, self.high])
+            if not ((ends < 0.5).all() or ((ends > 0.5) & (ends <= 1)).all()):
+                return "differs", evidence
+            verdict = OTHER_SIZE
+        else:
+            verdict = "holds" if least <= low and high <= most else "undecided"
+        for control in controls:
+            if abs(own.mean() - control.mean()) <= LEAST_GAP:
+                return "undecided", f"its control has {control.mean():.3f}; {evidence}"
+        return verdict, evidence
+
+
+def _margin(end: float) -> float:
+    return min(max(end / 2, LEAST_MARGIN), MOST_MARGIN)
 
 
 class Always(Rule):
@@ -100,37 +125,61 @@ class Separated(Rule):
         return "holds" if first.min() > second.max() else "differs", comparison(first, second)
 
 
-class Above(Rule):
-    """Holds if the first figure is higher by an exact two-sided Mann-Whitney test at 0.05.
+@dataclass(frozen=True, kw_only=True)
+class Gap(Rule):
+    """The base of rules that want the first figure above the second.
+
+    Attributes:
+        paper: The paper's two figures, if it has them.
+        as_ratio: Whether their gap is the logarithm of their ratio, as for onsets.
+    """
+
+    paper: tuple[float, float] | None = None
+    as_ratio: bool = False
+
+    def sized(self, first: Values, second: Values) -> Verdict:
+        """The verdict on a gap that has the paper's direction."""
+        if self.paper is None:
+            return "holds"
+        pairs = np.array([(first.mean(), second.mean()), self.paper])
+        ours, theirs = -np.diff(np.log(pairs) if self.as_ratio else pairs)[:, 0]
+        return "holds" if 1 / SAME_SIZE_FACTOR <= ours / theirs <= SAME_SIZE_FACTOR else OTHER_SIZE
+
+
+class Above(Gap):
+    """The first figure must be higher by an exact two-sided Mann-Whitney test at 0.05.
     Differs if it is lower by that test."""
 
     def decide(self, *values: Values) -> tuple[Verdict, str]:
         first, second = values
         u, p = mann_whitney(first, second)
-        higher: Verdict = "holds" if u > len(first) * len(second) / 2 else "differs"
-        return higher if p < SIGNIFICANCE else "undecided", comparison(first, second)
+        if p >= SIGNIFICANCE:
+            return "undecided", comparison(first, second)
+        is_higher = u > len(first) * len(second) / 2
+        return self.sized(first, second) if is_higher else "differs", comparison(first, second)
 
 
-class Alike(Rule):
-    """Holds if an exact two-sided Mann-Whitney test at 0.05 finds no difference, which does not
-    show that there is none. Differs otherwise."""
-
-    def decide(self, *values: Values) -> tuple[Verdict, str]:
-        found = mann_whitney(*values)[1] < SIGNIFICANCE
-        return "differs" if found else "holds", comparison(*values)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Exceeds(Rule):
-    """For single runs. Holds if the first figure's mean is above the second's by more than a
-    margin. Differs if it is not above it at all."""
-
-    margin: float = 0.1
+class Exceeds(Gap):
+    """For single runs. The first figure's mean must be above the second's by more than 0.1.
+    Differs if it is not above it at all."""
 
     def decide(self, *values: Values) -> tuple[Verdict, str]:
         gap = values[0].mean() - values[1].mean()
-        verdict: Verdict = "holds" if gap > self.margin else "undecided" if gap > 0 else "differs"
-        return verdict, f"difference {gap:+.3f}, against a margin of {self.margin}"
+        evidence = f"difference {gap:+.3f}, against a margin of {LEAST_GAP}"
+        if gap > LEAST_GAP:
+            return self.sized(*values), evidence
+        return "undecided" if gap > 0 else "differs", evidence
+
+
+class Alike(Rule):
+    """Differs if an exact two-sided Mann-Whitney test at 0.05 finds a difference. Holds if it finds
+    none and the interval of the difference includes zero. That does not show that there is none."""
+
+    def decide(self, *values: Values) -> tuple[Verdict, str]:
+        if mann_whitney(*values)[1] < SIGNIFICANCE:
+            return "differs", comparison(*values)
+        low, high = mean_interval(*values) if np.isfinite(np.concatenate(values)).all() else (1, 1)
+        return "holds" if low <= 0 <= high else "undecided", comparison(*values)
 
 
 def mann_whitney(first: Values, second: Values) -> tuple[float, float]:

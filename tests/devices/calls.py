@@ -4,6 +4,7 @@ import atexit
 import tempfile
 import traceback
 import warnings
+from copy import deepcopy
 from functools import cache, partial
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import lmc_interp as li
 from lmc_interp import ALL, SUBJECT, Fact, Site
 from tests.families import tiny_bridge, tiny_model, tiny_tokenizer
 from tests.helpers import RECIPE, lively, tiny_config, tiny_graph
+from tests.landmarks import CHAINS, TEXTS, TOKENIZER, landmark_model
 
 FACTS = [Fact("w10 w11", "w5 {} w6", "w20"), Fact("w14", "w5 w7 w8 {} w6", "w21 w22")]
 DONORS, TAILS = ["w5 w30 w31 w6", "w5 w7 w8 w32 w6"], ["w41", "w42 w43"]
@@ -276,9 +278,16 @@ def the_studies(place):
     folder, model = _trained_run(), place(li.load(_trained_run()))
     device, studies = str(model.device), li.studies
     edit_map = cache(lambda: studies.edit_map(model, n_facts=4, scales=[1]))
-    of_the_model = set(studies.__all__) - {*NOT_OF_ONE_MODEL, "edit_map"}
+    of_the_model = set(studies.__all__) - {*NOT_OF_ONE_MODEL, "edit_map", "chain_map"}
     return {name: partial(getattr(studies, name), model) for name in sorted(of_the_model)} | {
         "edit_map": edit_map,
+        "chain_map": lambda: studies.chain_map(
+            li.wrap(place(deepcopy(landmark_model())), TOKENIZER),
+            CHAINS,
+            [0],
+            corpus=TEXTS,
+            cache=CACHE.name,
+        ),
         "equal_collateral": lambda: studies.equal_collateral(edit_map()),
         "editability": lambda: studies.editability(folder, device=device),
         "across": lambda: studies.across(studies.latents, {"one": model}),

@@ -39,11 +39,14 @@ def out(runs, tmp_path_factory):
 
 @pytest.mark.thorough
 def test_every_claims_figure_names_rows_that_a_study_gives(out):
-    for figure in (figure for claim in CLAIMS for figure in claim.rule.figures):
+    readings = (reading for claim in CLAIMS for reading in claim.readings.values())
+    for figure in (figure for reading in readings for figure in reading.rule.figures):
         if figure.study == "deletion":
             table = studies.deletion(li.build("dense", li.generate_graph(**RECIPE.graph)))
         else:
-            table = pd.read_csv(out / f"{figure.study}.csv", dtype={"rows": str})
+            table = pd.read_csv(
+                out / f"{figure.study.replace('hops_largest', 'hops')}.csv", dtype={"rows": str}
+            )
         chosen = table["measure"] == figure.measure
         for key, value in figure.keys.items():
             chosen &= table[key] == value

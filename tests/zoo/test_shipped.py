@@ -32,7 +32,8 @@ def test_the_cells_differ_only_in_loop_and_memory(shipped):
 
 def test_every_run_is_a_finished_run_of_its_recipe():
     for run in find_runs():
-        recipe, history = read_recipe(run.name, seed=run.seed, precision="bfloat16"), run.history
+        precision = "float32" if run.name == "lmc-no-balance" else "bfloat16"
+        recipe, history = read_recipe(run.name, seed=run.seed, precision=precision), run.history
         assert li.Recipe(**history.recipe) == recipe
         assert history.step == (
             history.onset if recipe.stop_at_ood and history.onset else recipe.steps
