@@ -58,6 +58,7 @@ def _json_lines(text: str, columns: Sequence[str] | None) -> pd.DataFrame:
     decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
     positions_of = cache(partial(role_positions, columns=columns))
     rows: Rows = {}
+    has_keys = text.lstrip().startswith("{")  # Lists may start with a header instead.
     for number, line in enumerate(io.StringIO(text, newline=None), start=1):
         if line.isspace():
             continue
@@ -70,6 +71,7 @@ def _json_lines(text: str, columns: Sequence[str] | None) -> pd.DataFrame:
         if not isinstance(names, list) or [*map(type, names)] != [str] * 3:
             hint = WHICH_COLUMNS if isinstance(record, dict) and not names else ""
             raise ValueError(f"Line {number} is not three names: {line.strip()[:200]} {hint}")
+        if isinstance(record, dict) != has_keys:
+            raise ValueError(f"Line {number} mixes objects and lists. Use one or the other.")
         rows[number] = tuple(names)
-    has_keys = text.lstrip().startswith("{")  # Lists may start with a header instead.
     return table_of(rows, None, False) if has_keys else table_of(rows, columns, None)
