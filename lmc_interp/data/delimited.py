@@ -94,10 +94,8 @@ def table_of(rows: Rows, columns: Sequence[str] | None, header: bool | None) -> 
 def _could_be_a_fact(row: tuple[str, ...], table: pd.DataFrame) -> bool:
     """Of a line above the table, which would be left out as a title. Those have commas too."""
     names = [name.strip() for cell in row for name in re.split(f"[{DELIMITERS}]", cell) if name]
-    if len(names) < len(ROLES):
-        return len(names) > 1 and table["relation"].isin(names).any()
-    is_separated_otherwise = any(re.search(r"[\t;|]|,\S", cell) for cell in row)
-    return (is_separated_otherwise and len(names) == len(ROLES)) or table.isin(names).any(axis=None)
+    is_triple = len(names) == len(ROLES) and any(re.search(r"[\t;|]|,\S", cell) for cell in row)
+    return is_triple or (len(names) > 1 and table.isin(names).any(axis=None))
 
 
 def _could_be_a_header(table: pd.DataFrame) -> bool:

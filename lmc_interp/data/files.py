@@ -57,8 +57,8 @@ def decoded(content: bytes, encoding: str | None = None) -> str:
 def _json_lines(text: str, columns: Sequence[str] | None) -> pd.DataFrame:
     decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
     positions_of = cache(partial(role_positions, columns=columns))
-    rows: Rows = {}
     has_keys = text.lstrip().startswith("{")  # Lists may start with a header instead.
+    rows: Rows = {}
     for number, line in enumerate(io.StringIO(text, newline=None), start=1):
         if line.isspace():
             continue
@@ -66,12 +66,12 @@ def _json_lines(text: str, columns: Sequence[str] | None) -> pd.DataFrame:
             names = record = decode(line)
         except ValueError as error:
             raise ValueError(f"Line {number} is not one JSON value: {error}.") from None
-        if isinstance(record, dict):
+        if not isinstance(record, dict if has_keys else list):
+            raise ValueError(f"Line {number}: the lines must be all objects, or all lists.")
+        if has_keys:
             names = [[*record.values()][i] for i in positions_of(tuple(record)) or ()]
-        if not isinstance(names, list) or [*map(type, names)] != [str] * 3:
-            hint = WHICH_COLUMNS if isinstance(record, dict) and not names else ""
+        if [*map(type, names)] != [str] * 3:
+            hint = WHICH_COLUMNS if has_keys and not names else ""
             raise ValueError(f"Line {number} is not three names: {line.strip()[:200]} {hint}")
-        if isinstance(record, dict) != has_keys:
-            raise ValueError(f"Line {number} mixes objects and lists. Use one or the other.")
         rows[number] = tuple(names)
     return table_of(rows, None, False) if has_keys else table_of(rows, columns, None)

@@ -144,6 +144,10 @@ def test_numbers_may_name_both_entities_and_relations(tmp_path):
         (TSV, {"saved_as": "cp1252"}, "Line 2 is not utf-8"),
         (CSV, {"columns": ["a", "b", "c"]}, "No header has the columns"),
         (CSV, {"fi": 3}, "Unknown graph setting 'fi'"),
+        (f"{TRIPLES[0][0]},x\n{CSV}", {}, "Line 1 looks like a fact"),
+        ('["t", "r", "h"]\n{"h": "c", "r": "r", "t": "d"}', {"name": "a.jsonl"}, "Line 2: the"),
+        ('{"h": "c", "r": "r", "t": "d"}\n["t", "r", "h"]', {"name": "a.jsonl"}, "Line 2: the"),
+        ('{"x": "c", "y": "r", "z": "d"}', {"name": "a.jsonl"}, "Line 1 .* with columns="),
         ('["a", "r", "b"]\n["a", "r"', {"name": "a.jsonl"}, "Line 2 is not one JSON value"),
         (
             '{"head": "a", "relation": "r", "tail": null}',
