@@ -15,6 +15,7 @@ extensions = [
     "sphinx_copybutton",
     "offline",
     "generated",
+    "linking",
 ]
 exclude_patterns = ["ipython", "tutorials/download", "_static"]
 

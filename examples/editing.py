@@ -1,8 +1,8 @@
 # %% [markdown]
-# # Editing and propagation across the four cells
+# # Editing and propagation in the four models
 #
-# We give a fact a new tail by changing one row of one expert. Then we ask the 2-hop questions
-# that pass through that fact, which the edit never saw.
+# We give a fact a new answer, or *tail*, by changing one row of one expert. Then we ask the 2-hop
+# questions that start with that fact, which the edit never saw. Those are its *probes*.
 
 # %%
 import lmc_interp as li
@@ -17,10 +17,11 @@ print(edit)
 li.plot.edit_graph(lmc, edit)
 
 # %% [markdown]
-# ## A hundred facts, in each cell
+# ## A hundred facts, in each model
 #
 # Each edit is judged alone, at the first strength that changes the direct answer. Nearly all take.
-# They carry through in every cell but Dense, where they also move the most other facts.
+# They carry through in every model but Dense, where they also move the most other facts.
+# *Strong* counts probes that give the answer which the edit implies, and *weak* any change.
 
 # %%
 reports = {}
@@ -32,6 +33,7 @@ li.plot.propagation(reports, ["direct", "strong", "weak", "unrelated 1-hop"])
 # %% [markdown]
 # ## The site decides
 #
+# An edit picks its rows by the fact's hidden vector at one layer, its *key*.
 # The paper finds that edits barely propagate in Loop. Layers 2, 5, 8 and 11 of Loop are one
 # matrix, and here is the same edit with its key taken at each layer. It propagates if the key
 # comes from the first step, where a 2-hop query reads its first fact. In LMC too only some sites
@@ -46,8 +48,8 @@ li.plot.edit_map(table)
 # %% [markdown]
 # ## What else moves
 #
-# Facts that share the edited expert can move with it, the more so the closer their hidden vectors
-# are. The whitened edit steers around them.
+# Facts that share the edited expert, its *co-residents*, can move with it. The closer their hidden
+# vectors are to the key, the more of them do. The whitened edit steers around them.
 
 # %%
 rows = li.propagation(lmc, edit_row(lmc, facts, to=tails))

@@ -1,8 +1,8 @@
 # %% [markdown]
-# # GPT-2
+# # On a TransformerLens model
 #
-# The same sites, patches, sweeps and edits work on a TransformerLens `TransformerBridge`, with
-# prompts in place of graph queries. The first run downloads GPT-2.
+# If you have a TransformerLens `TransformerBridge` already, pass it as it is. This tutorial patches
+# and edits GPT-2 that way. The first run downloads the model.
 
 # %%
 from transformer_lens.model_bridge import TransformerBridge
@@ -19,7 +19,7 @@ li.run(model, [clean, corrupt]).names
 # ## Patching
 #
 # We restore one residual of the clean prompt at a time. What decides between the names sits at
-# the repeated name (position 10) in early layers, and at the last position in late ones.
+# the repeated name in early layers, and at the last position in late ones.
 
 # %%
 swap, gap = patch("resid_pre", source=clean), li.logit_diff("John", minus="Mary")
@@ -27,26 +27,14 @@ grid = li.sweep(model, corrupt, swap, over={"pos": ALL, "layer": ALL}, metric=ga
 li.plot.heatmap(grid, title="John − Mary, with one residual restored")
 
 # %% [markdown]
-# ## Causal tracing
+# ## ROME
 #
-# Now a fact. With noise on the subject, GPT-2 forgets the answer. Restoring the subject's last
-# token (position 2) brings it back in early and middle layers, and the prompt's last token in
-# late ones.
+# ROME (Meng et al., arXiv 2202.05262) changes one fact by a rank-one change of one MLP. To spare
+# everything else, it first looks at that MLP's hidden vectors on ordinary text. GPT-2 writes that
+# text itself, once. To be quick, we ask for a tenth of the usual amount.
 
 # %%
 fact = li.Fact("Osaka", "{} is a city in the country of", "Japan")
-print(model.to_str_tokens(fact.query))
-trace = li.causal_trace(model, fact.query, subject="Osaka", metric=li.probability("Japan"))
-print(f"clean {trace['clean'].item():.3f}, corrupted {trace['corrupted'].item():.3f}")
-li.plot.heatmap(trace)
-
-# %% [markdown]
-# ## ROME
-#
-# ROME needs the covariance of an MLP's keys over ordinary text. GPT-2 writes that text itself,
-# once. To be quick, we ask for a tenth of the usual amount.
-
-# %%
 edit = li.edit_rome(model, fact, to="Spain", corpus_tokens=2000)
 edit
 

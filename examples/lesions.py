@@ -2,7 +2,8 @@
 # # Lesions
 #
 # Does LMC need its memory to recall facts, to compose them, or both? A lesion zeroes parameters
-# for the length of a run, and leaves the model as it was.
+# for the length of a run, and leaves the model as it was. We test *recall* on the direct queries,
+# and composing on the out-of-distribution (OOD) 2-hop queries, whose facts were only trained alone.
 
 # %%
 import lmc_interp as li

@@ -29,8 +29,9 @@ kg = li.KnowledgeGraph.from_file(file)
 kg
 
 # %% [markdown]
-# Chains are made of the single-valued facts. φ is the number of training chains per such fact,
-# and this graph cannot supply the paper's 12.6. Training would warn if it were under 3.
+# 2-hop queries are made of the facts that have just one tail. The more of them a model trains on,
+# the sooner it learns to compose. φ is their number for each fact, and this graph cannot supply
+# the paper's 12.6. Training would warn if it were under 3.
 
 # %%
 model = li.train("quick", kg=kg, steps=900, progress=False)

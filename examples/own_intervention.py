@@ -1,9 +1,10 @@
 # %% [markdown]
 # # Writing your own intervention
 #
-# After the first step, LMC's residual at the first relation holds the bridge entity. If it holds
-# it as that entity's embedding, then adding another entity's embedding should redirect the second
-# hop. The library has no such primitive, so we write one.
+# A 2-hop query passes through an entity that it never names, its *bridge*. After the first step,
+# LMC holds the bridge in the residual at the first relation. If it holds it as that entity's
+# embedding, then adding another entity's embedding should redirect the second hop. We take that
+# other entity from a second query, the *donor*, and write an intervention that adds it.
 
 # %%
 import torch

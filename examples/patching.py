@@ -1,9 +1,10 @@
 # %% [markdown]
 # # Patching and HOLDANS
 #
-# A pair is two 2-hop queries with the same second relation, but other bridges and answers. If
-# moving an activation from the donor makes the recipient give the donor's answer, that activation
-# carried the bridge, or already the answer.
+# A *patch* copies an activation from one query, the *donor*, into another, the *recipient*. Ours
+# are 2-hop queries that end in the same relation, but pass through different entities, their
+# *bridges*. If the recipient then gives the donor's answer, the activation carried the bridge, or
+# already the answer.
 
 # %%
 import lmc_interp as li
@@ -42,8 +43,9 @@ li.plot.heatmap(
 # %% [markdown]
 # ## Bridge or answer?
 #
-# A late patch may flip the answer simply by copying it. HOLDANS (Eq. 7) rules that out: within the
-# plane of the two answers' embeddings, the recipient keeps its own value.
+# A late patch may flip the answer simply by copying it. The paper's HOLDANS, for "hold the
+# answer", rules that out: within the plane $U$ of the two answers' embeddings,
+# the recipient keeps its own value.
 #
 # $$h = P_U h_\text{recipient} + (I - P_U)\, h_\text{donor}$$
 #

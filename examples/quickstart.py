@@ -1,9 +1,12 @@
 # %% [markdown]
 # # Quickstart
 #
-# Four small transformers have learnt the same knowledge graph. We find where one of them keeps a
-# fact, watch it reason over two hops, and then edit facts in all four to see whether that
-# reasoning follows.
+# Four small transformers have learnt the same list of made-up facts, their *graph*. A fact such as
+# "e42 r40 e100" is like "Taj Mahal, country, India". A *2-hop* query such as "e42 r40 r7" is like
+# "Taj Mahal, country, capital".
+#
+# We find where one model keeps a fact, and watch it reason over two hops. Then we edit facts in all
+# four, to see whether that reasoning follows.
 
 # %%
 from pathlib import Path
@@ -19,8 +22,9 @@ print(kg)
 # %% [markdown]
 # ## Where a fact lives
 #
-# In a model with a memory, a fact is located at an expert and one of its value rows. Without a
-# memory, it is located at four columns of an MLP.
+# Two of the models have a memory, which is made of small MLPs called *experts*. There, `locate`
+# gives the expert that a fact uses, and its most active row of weights. In the other two, it gives
+# the four most active units of an MLP.
 
 # %%
 fact = kg.facts[0]
@@ -41,8 +45,9 @@ for pos in (-1, 0):
 # %% [markdown]
 # ## When each hop happens
 #
-# Each recipient gets the residual of a donor that has the same second relation but another bridge
-# entity. The answer flips to the donor's wherever the residual holds what is still to be used.
+# A 2-hop query passes through an entity that it never names, the *bridge*: India, in our example.
+# We copy one activation from a query with another bridge, the *donor*, into our query, the
+# *recipient*. If the answer flips to the donor's, that activation carried what decides it.
 
 # %%
 pairs = kg.bridge_pairs(120, seed=0)
@@ -60,7 +65,7 @@ heatmap
 # ## Does an edit carry through two hops?
 #
 # All models get the same 200 edits, each judged alone, at the first strength that changes the
-# direct answer. Propagation is strong if a 2-hop query gives the answer that the edit implies.
+# direct answer. `strong` counts the 2-hop queries that give the answer which the edit implies.
 
 # %%
 facts, tails = li.sample_edits(kg, 200, seed=0)

@@ -2,8 +2,9 @@
 # # Training a model until it groks
 #
 # Some facts of the graph are out of distribution (OOD): the model sees each alone, and never in a
-# composition. It has grokked when it composes them all the same. The `quick` recipe is a small LMC
-# on 64 entities, and we cut it short so that it takes about a minute.
+# 2-hop query, or *composition*. It has *grokked* when it composes them all the same. The `quick`
+# recipe is a small LMC on 64 entities, and we
+# cut it short so that it takes about a minute.
 
 # %%
 from tempfile import mkdtemp
@@ -33,10 +34,10 @@ table.pivot(index="step", columns="measure", values="value").round(2)
 # ## The shipped runs
 #
 # These had 14,000 steps on a graph of 128 entities, with the learning rate decaying over the
-# second half. Each line is a seed. The cells with a memory cross the dotted line early, Loop
+# second half. Each line is a seed. The models with a memory cross the dotted line early, Loop
 # during the decay, and Dense not at all.
 
 # %%
-cells = ("dense", "loop", "dense-mem", "lmc")
-zoo = {name: [li.load(name, seed) for seed in range(5)] for name in cells}
+names = ("dense", "loop", "dense-mem", "lmc")
+zoo = {name: [li.load(name, seed) for seed in range(5)] for name in names}
 li.plot.curves(li.studies.across(li.studies.curve, zoo))

@@ -9,17 +9,18 @@ import lmc_interp as li
 
 model = li.load("lmc")
 kg = model.kg
-probes = li.confident_facts(model, 100)
-print(li.locate(model, probes.facts[0]))
+known = li.confident_facts(model, 100)
+print(li.locate(model, known.facts[0]))
 
 # %% [markdown]
 # ## Is that expert needed?
 #
+# The memory's router picks two experts for each token: the *dominant* one, and the *runner-up*.
 # Without its dominant expert at every read, a fact is gone. Without the runner-up, a random
 # expert or a random attention head, it is still there.
 
 # %%
-li.rates(li.expert_knockout(model, probes.queries)).round(2)
+li.rates(li.expert_knockout(model, known.queries)).round(2)
 
 # %% [markdown]
 # ## What the router keys on
@@ -42,8 +43,9 @@ li.reuse(model, chains).loc[1].round(2)
 # %% [markdown]
 # ## One query's path
 #
-# The logit lens shows the bridge entity appearing at the first relation with the first memory
-# read. The answer appears later, at the second relation.
+# The *logit lens* decodes each layer's residual as if it were the last. It shows the entity between
+# the two hops, the *bridge*, at the first relation from the first memory read on. The answer
+# appears later, at the second relation.
 
 # %%
 query = kg.split("ood")[0]

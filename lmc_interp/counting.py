@@ -82,9 +82,12 @@ class Rate:
 
 
 def rates(grid: xr.DataArray) -> pd.DataFrame:
-    """Each cell of a yes-or-no grid as a rate with its counts and interval.
+    """Count the hits in each cell of a yes-or-no grid.
 
     Queries that a gate excluded are NaN in the grid, and are counted under "excluded".
+
+    Returns:
+        A row for each cell, with its rate, counts and 95% interval.
     """
     outcomes = grid.transpose(..., "query").to_numpy().reshape(-1, grid.sizes["query"])
     if not np.isin(outcomes[~np.isnan(outcomes)], (0, 1)).all():

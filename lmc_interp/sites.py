@@ -69,7 +69,11 @@ class PerQuery:
 
 
 def per_query(values: Iterable[int] | Tensor) -> PerQuery:
-    """One index for each query: `Site("router", expert=per_query([3, 17, 4]))`."""
+    """Give each query its own index: `Site("router", expert=per_query([3, 17, 4]))`.
+
+    Returns:
+        An index for a `Site`.
+    """
     listed = values.tolist() if isinstance(values, Tensor) else values
     return PerQuery(
         torch.tensor([_whole(value, "per_query") for value in listed], dtype=torch.long)

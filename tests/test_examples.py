@@ -1,5 +1,7 @@
 import re
 import runpy
+from annotationlib import Format
+from inspect import signature
 from pathlib import Path
 
 import pytest
@@ -45,10 +47,14 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     assert "li" in runpy.run_path(str(script))
 
 
-def test_the_reference_has_every_public_name_and_an_example_of_each_function():
+def test_the_reference_has_every_public_name_and_each_functions_example_and_result():
     reference = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/api/*.md"))
     entries = dict(re.findall(r":: lmc_interp\.([\w.]+)\n(.*?)(?=\.\. \w+::|\Z)", reference, re.S))
     for prefix, module in {"": li, "plot.": li.plot, "studies.": li.studies}.items():
         for name in set(module.__all__) - {"plot", "studies"}:
             entry = entries[prefix + name]
-            assert not name.islower() or f"li.{prefix}{name}(" in entry, name
+            if name.islower():
+                function = getattr(module, name)
+                returns = signature(function, annotation_format=Format.STRING).return_annotation
+                assert f"li.{prefix}{name}(" in entry, name
+                assert returns == "None" or "Returns:" in function.__doc__, name

@@ -12,7 +12,11 @@ ARCHITECTURE = "LMCTransformer"
 
 
 def to_bridge(model: Transformer) -> TransformerBridge:
-    """A `TransformerBridge` around a copy of the model. It takes token ids, and is slower."""
+    """Use one of this library's models where a `TransformerBridge` is needed.
+
+    Returns:
+        A `TransformerBridge` around a copy of the model. It takes token ids, and is slower.
+    """
     model.require_rebuildable("exported")
     cfg = deepcopy(model.cfg)
     cfg.architecture = ARCHITECTURE

@@ -27,7 +27,11 @@ _REQUIRED = {
 
 
 def from_gpt2(gpt2: Any) -> Transformer:
-    """A Dense model with a copy of a `transformers.GPT2LMHeadModel`'s weights, for token ids."""
+    """Turn a `transformers.GPT2LMHeadModel` into one of this library's models.
+
+    Returns:
+        A Dense model with a copy of its weights. It takes token ids.
+    """
     given = getattr(gpt2, "config", None)
     for name, value in _REQUIRED.items():
         if given is None or getattr(given, name, None) != value:

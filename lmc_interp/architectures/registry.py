@@ -31,7 +31,11 @@ def register(name: str, config: Config | type[Memory] | type[Loop]) -> None:
 
 
 def get_config(name: str, **changes: object) -> Config:
-    """A registered config, with any fields changed: `get_config("lmc", n_experts=13)`."""
+    """Start from a named config, and change any fields: `get_config("lmc", n_experts=13)`.
+
+    Returns:
+        A `Config`.
+    """
     if name not in _CONFIGS:
         raise unknown("config", name, _CONFIGS)
     if strays := changes.keys() - Config.__dataclass_fields__:

@@ -296,7 +296,11 @@ class Transformer(LensModel):
 
 
 def build(config: str | Config, kg: KnowledgeGraph | None = None, *, seed: int = 0) -> Transformer:
-    """An untrained model, from a config or a registered name such as "lmc" or "lmc-paper"."""
+    """Make a model from a config, or from a registered name such as "lmc" or "lmc-paper".
+
+    Returns:
+        An untrained `Transformer`.
+    """
     return Transformer(get_config(config) if isinstance(config, str) else config, kg, seed=seed)
 
 

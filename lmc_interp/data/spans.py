@@ -135,9 +135,12 @@ SUBJECT, FIRST_HOP, QUERY = Span("SUBJECT"), Span("FIRST_HOP"), Span("QUERY")
 
 
 def span(words: str | Iterable[str]) -> Span:
-    """The tokens that hold some words: the same in every query, or one text for each.
+    """Select positions by their words: the same in every query, or one text for each.
 
     They must stand in the query once, as whole words.
+
+    Returns:
+        A `Span`, for a site's `pos`.
     """
     given = words if isinstance(words, str) else tuple(words)
     if not given or not all(isinstance(text, str) for text in given):

@@ -23,7 +23,7 @@ def generate_graph(
     hops: int = 2,
     seed: int = 0,
 ) -> KnowledgeGraph:
-    """A random graph with its splits. The paper's is `generate_graph(2000, 200, 20)`.
+    """Draw random facts to train on. The paper's are `generate_graph(2000, 200, 20)`.
 
     Args:
         entities: The number of entities.
@@ -36,6 +36,9 @@ def generate_graph(
         min_ood_queries: The share is raised until "ood" has this many queries.
         hops: With 3 there are also the splits "train-3", "id-3" and "ood-3", and so on.
         seed: Decides the facts and the splits.
+
+    Returns:
+        A `KnowledgeGraph`, with its splits.
     """
     for name, count in {"entities": entities, "relations": relations, "degree": degree}.items():
         require_count(name, count)

@@ -23,6 +23,9 @@ def wrap(model: nn.Module, tokenizer: Any = None) -> Wrapped:
     Args:
         model: Such as `AutoModelForCausalLM` gives.
         tokenizer: By default the one that lies where the model came from, if there is one.
+
+    Returns:
+        A model for any function here, with `.model` and `.tokenizer`.
     """
     if not is_instance(model, "transformers", "PreTrainedModel"):
         raise TypeError(
@@ -49,6 +52,9 @@ def looped(
             and else at its last token.
         readout: From the model's output to [batch, pos, d_vocab]; by default its `logits`, or
             its first element.
+
+    Returns:
+        A model for any function here, with the original as `.model`.
     """
     modules = dict(model.named_modules(remove_duplicate=False))
     if repeating not in modules:
@@ -59,12 +65,15 @@ def looped(
 
 
 def queries(model: Model, source: QueriesLike, *, mask: Tensor | None = None) -> Queries:
-    """A model's `Queries` for prompts, facts or token ids, to see their tokens or to pair them.
+    """Tokenise prompts or facts as a model would, to see their tokens or to pair them.
 
     Args:
         model: The model.
         source: As for `run`.
         mask: For a language model's token ids, 0 at their padding.
+
+    Returns:
+        `Queries`.
     """
     if mask is not None:
         source = {"input_ids": source, "attention_mask": mask}
@@ -72,7 +81,11 @@ def queries(model: Model, source: QueriesLike, *, mask: Tensor | None = None) ->
 
 
 def site_table(model: Model) -> pd.DataFrame:
-    """Each component that a model has, with its hook name, layers, steps and further axes."""
+    """List the sites that a model has.
+
+    Returns:
+        A row for each component, with its hook name, layers, steps and further axes.
+    """
     description = view_of(model).description
     axes = {name: point.axes for name, point in description.points.items()}
     return list_sites(axes, description.n_layers, description.layers_per_step)

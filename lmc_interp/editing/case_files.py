@@ -40,6 +40,9 @@ def read_cases(path: str | Path, *, encoding: str | None = None) -> Cases:
         path: CounterFact in its own layout or EasyEdit's, zsRE or MQuAKE; or a CSV or JSON Lines
             file with the columns subject, prompt, answer and new_answer.
         encoding: That of a file which is in neither UTF-8 nor UTF-16.
+
+    Returns:
+        `Cases`, whose `facts` and `tails` go to an editor, and which `propagation` takes as probes.
     """
     path, cases = Path(path).expanduser(), []
     for place, record in read_records(path, _is_header, encoding):

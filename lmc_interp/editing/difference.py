@@ -14,7 +14,7 @@ from lmc_interp.interventions.deltas import Terms
 
 @torch.no_grad()
 def difference(model: Model, edited: Model, facts: Fact | Iterable[Fact], to: Tails) -> Edit:
-    """The edit that turns a model into a changed copy of it, such as another library has made.
+    """Measure a copy of a model that another library has changed, as if it were our edit.
 
     It holds the difference of every parameter that differs.
 
@@ -23,6 +23,9 @@ def difference(model: Model, edited: Model, facts: Fact | Iterable[Fact], to: Ta
         edited: The copy, with the same parameters by name and shape. Merge any adapters first.
         facts: The facts that were edited.
         to: Their new tails.
+
+    Returns:
+        An `Edit` that turns the model into the copy.
     """
     view, listed = view_of(model), listed_facts(facts)
     other = view_of(edited)

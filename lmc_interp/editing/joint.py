@@ -65,6 +65,9 @@ def edit_jointly(
         overshoot: Multiplies all the writes. By default 1.2 for our method on a graph, and else 1.
         refine: For our method on a graph, the most rounds of gradient steps that win back other
             answers.
+
+    Returns:
+        One `Edit`. Its `table` says which facts took.
     """
     listed = listed_facts(facts)
     names = tuple(fact.answers for fact in listed) if to is None else tails_for(listed, to)
@@ -89,6 +92,9 @@ def forget(
 
     The arguments are `edit_jointly`'s. This hides an answer from prompts like the fact's own. It
     does not remove what the weights know.
+
+    Returns:
+        One `Edit`.
     """
     listed, background = listed_facts(facts), Background(corpus, corpus_tokens, Cache(cache))
     names = ((FORGOTTEN,),) * len(listed)

@@ -98,7 +98,7 @@ def sample_edits(
     split: str | None = None,
     seed: int = 0,
 ) -> tuple[list[Fact], list[str]]:
-    """Random single-valued facts, each with a new tail that leaves it a probe (C.3's gate 1).
+    """Draw random facts to edit, each with a new tail that some 2-hop query can test.
 
     No model is consulted, so all models of a graph can be given the same edits.
 
@@ -109,6 +109,9 @@ def sample_edits(
         split: "train", "id" or "ood" to ask for a probe in that split; by default in either of
             the first two.
         seed: Decides the facts and the tails. A larger `n` keeps those of a smaller one.
+
+    Returns:
+        The facts, and their new tails.
     """
     facts, tails = editable(kg, n, among=among, split=split, seed=seed)
     if len(facts) < n:

@@ -40,7 +40,9 @@ def propagation(
     text: Corpus | None = None,
     text_tokens: int = 1024,
 ) -> Report:
-    """Measure an edit, several that act together, or each of many alternatives alone.
+    """Measure whether an edit takes, whether 2-hop answers follow it, and what else moves.
+
+    It takes one edit, several that act together, or many alternatives to judge one by one.
 
     In the gated measures, a probe counts only if the edit implies another answer to it, the model
     answered it and the edited fact correctly before, and the direct query now gives the new tail.
@@ -62,6 +64,9 @@ def propagation(
         new_tokens: In free generation, an answer must start within so many. 0 generates nothing.
         text: A corpus to take the perplexity on; by default text that the model writes.
         text_tokens: How much of it. 0 takes no perplexity.
+
+    Returns:
+        A `Report`, with each rate and each query.
     """
     require_count("new_tokens", new_tokens, least=0)
     require_count("text_tokens", text_tokens, least=0)

@@ -46,11 +46,14 @@ def edit_whitened(
     strength: Strength = None,
     overshoot: float = 2.0,
 ) -> Edit | Edits:
-    """Give a fact a new tail by adding α C⁻¹h dᵀ / (hᵀC⁻¹h) to an expert's or an MLP's values.
+    """Give a fact a new tail by a write that steers around other facts.
 
-    Here h is the fact's key and d is Eq. 4's direction. C is the second moment of the keys of the
-    queries in `preserve`, by default every atomic fact, or text that the model writes. The other
-    arguments are `edit_row`'s.
+    It adds α C⁻¹h dᵀ / (hᵀC⁻¹h) to an expert's or an MLP's values. Here h is the fact's key and d
+    is Eq. 4's direction. C is the second moment of the keys of the queries in `preserve`, by
+    default every atomic fact, or text that the model writes. The other arguments are `edit_row`'s.
+
+    Returns:
+        An `Edit` for one fact. For many, `Edits`: alternatives, each made as if it were alone.
     """
     request = Request.of_changes(model, facts, to)
     keys = request.keys(key_at)

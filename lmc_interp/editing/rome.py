@@ -70,7 +70,7 @@ def edit_rome(
     corpus_tokens: int = 100_000,
     cache: str | Path | None = None,
 ) -> Edit | Edits:
-    """Give a fact a new tail by adding C⁻¹k vᵀ / (kᵀC⁻¹k) to a value matrix.
+    """Give a fact a new tail with ROME, which adds C⁻¹k vᵀ / (kᵀC⁻¹k) to a value matrix.
 
     Args:
         model: The model, which is untouched.
@@ -83,6 +83,9 @@ def edit_rome(
         steps: The most gradient steps.
         corpus_tokens: How much of the corpus to read.
         cache: The folder that keeps C for text; by default one in Hugging Face's cache.
+
+    Returns:
+        An `Edit` for one fact. For many, `Edits`: alternatives, each made as if it were alone.
     """
     require_count("steps", steps)
     request = Request.of_changes(model, facts, to)

@@ -50,7 +50,7 @@ def edit_row(
     strength: Strength = None,
     overshoot: float = 2.0,
 ) -> Edit | Edits:
-    """Give a fact a new tail by writing to an expert's rows (Eq. 5) or an MLP's columns (Eq. 6).
+    """Give a fact a new tail by changing its most active rows, as the paper does (Eq. 5 and 6).
 
     The model is untouched. Many facts give `Edits`: alternatives, each made as if it were alone.
 
@@ -66,6 +66,9 @@ def edit_row(
             searched for. A list is searched in its place; a number is used as it is.
         overshoot: Go up to this many times past the α that was found, as long as the direct
             answer holds and no more of some other queries move. The paper's protocol is 1.
+
+    Returns:
+        An `Edit` for one fact, or `Edits` for many.
     """
     request = Request.of_changes(model, facts, to)
     keys = request.keys(key_at, choose=choose, m=m)

@@ -36,6 +36,9 @@ def applied(model: Model, *interventions: Intervention) -> Iterator[Model]:
     That includes `generate`, TransformerLens's hook calls, nnsight traces and `run`, and gradients
     flow. Donors run once, on entry. The model's weights stay as they are, so `save` and other
     tools that read them see neither edits nor lesions.
+
+    Returns:
+        A context manager, which gives the model.
     """
     view = view_of(model)
     variant = Variant.bind(view, interventions)

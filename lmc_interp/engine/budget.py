@@ -25,6 +25,9 @@ def memory_budget(megabytes: float) -> AbstractContextManager[None]:
     """Within the block, size forward passes to about this much memory.
 
     The default is 256, and on a CUDA card a quarter to a half of its free memory, up to 16 GB.
+
+    Returns:
+        A context manager.
     """
     if not 0 < megabytes < inf:
         raise ValueError(f"The memory budget must be above 0 megabytes, not {megabytes}.")

@@ -32,40 +32,67 @@ class Metric:
 
 
 def correct() -> Metric:
-    """Whether the model gives the true answer: the graph's, or a fact's tail."""
+    """Ask whether the model gives the true answer: the graph's, or a fact's tail.
+
+    Returns:
+        A yes-or-no metric.
+    """
     return Metric("correct", _says, (None,), "top")
 
 
 def flips_to(answers: AnswersLike) -> Metric:
-    """Whether the model gives these answers; for donor queries, the donors' answers."""
+    """Ask whether the model gives these answers; for donor queries, the donors' answers.
+
+    Returns:
+        A yes-or-no metric.
+    """
     return Metric("flipped", _says, (answers,), "top")
 
 
 def changes_from(answers: AnswersLike = None) -> Metric:
-    """Whether the model gives anything but these answers, by default the true ones."""
+    """Ask whether the model gives anything but these answers, by default the true ones.
+
+    Returns:
+        A yes-or-no metric.
+    """
     return Metric("changed", lambda top, verdict: ~_says(top, verdict), (answers,), "top")
 
 
 def probability(of: AnswersLike = None) -> Metric:
-    """The probability of these answers, by default the true ones, with all their tokens."""
+    """Measure how likely these answers are, with all their tokens; by default the true ones.
+
+    Returns:
+        A metric.
+    """
     return Metric("probability", lambda _, verdict: verdict.score.exp(), (of,), "probability")
 
 
 def log_probability(of: AnswersLike = None) -> Metric:
-    """The logarithm of `probability`."""
+    """Measure the logarithm of `probability`.
+
+    Returns:
+        A metric.
+    """
     return Metric("log probability", lambda _, verdict: verdict.score, (of,), "probability")
 
 
 def logit_diff(of: AnswersLike, minus: AnswersLike = None) -> Metric:
-    """The logit of some answers less that of others, by default the true ones.
+    """Measure the logit of some answers less that of others, by default the true ones.
 
     For answers of several tokens it is the difference of their log probabilities.
+
+    Returns:
+        A metric.
     """
     return Metric("logit difference", lambda _, a, b: a.score - b.score, (of, minus), "difference")
 
 
 def prediction() -> Metric:
-    """The predicted token's id."""
+    """Ask which token the model predicts.
+
+    Returns:
+        A metric that gives the token's id.
+    """
     return Metric("prediction", lambda top: top, (), "top")
 
 

@@ -35,6 +35,9 @@ def run(
         interventions: Weight changes act first. The rest follow in forward order, and in this
             order where they meet at one site. Donors run without any of them.
         record: Sites to keep, after the interventions have acted. Read them as `result[site]`.
+
+    Returns:
+        A `Result`, with the answers, their logits and any recordings.
     """
     view = view_of(model)
     checked, sites = view.task.queries(queries), places_by_site(view, record)

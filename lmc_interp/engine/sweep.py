@@ -98,5 +98,9 @@ def score_in_parts(
 
 
 def accuracy(model: Model, queries: QueriesLike, *interventions: Intervention) -> Rate:
-    """How many queries get their true answer, under these interventions."""
+    """Count the queries that get their true answer, under these interventions.
+
+    Returns:
+        A `Rate`.
+    """
     return Rate.of(score(model, queries, *interventions).numpy())

@@ -8,9 +8,12 @@ from lmc_interp.engine.variant import changed_weights, joined_changes, merged_ed
 
 
 def bake(model: Model, *interventions: Intervention) -> Model:
-    """A new model, without hooks, whose weights hold these edits and lesions.
+    """Write edits and lesions into weights, to save them or to use them elsewhere.
 
     As in `run`, lesions come first and edits are added on top.
+
+    Returns:
+        A new model of the same kind, without hooks.
     """
     view, listed = view_of(model), flatten(interventions)
     view.description.require("weights")

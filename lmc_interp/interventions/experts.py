@@ -7,7 +7,11 @@ from lmc_interp.sites import Index, Site
 
 
 def memory_off(*, step: Index = None, pos: Index = None) -> Patch:
-    """Zero what the memory adds to the residual, at every read or at some."""
+    """Zero what the memory adds to the residual, at every read or at some.
+
+    Returns:
+        An intervention.
+    """
     return ablate(Site("memory_out", step=step, pos=pos))
 
 
@@ -22,6 +26,9 @@ def suppress(
         pos: The position to act at; by default all.
         reroute: Bar the router from the expert, so that the next best takes its slot. By default
             the routing stands, and the expert's output is zero.
+
+    Returns:
+        An intervention.
     """
     if reroute:
         return patch(Site("router", expert=expert, step=step, pos=pos), -inf)
@@ -29,5 +36,9 @@ def suppress(
 
 
 def force(expert: Index, *, step: Index = None, pos: Index = None) -> Patch:
-    """Give an expert all the routing weight, or share it evenly among a list of at most top-k."""
+    """Give an expert all the routing weight, or share it evenly among a list of at most top-k.
+
+    Returns:
+        An intervention.
+    """
     return patch(Site("router", expert=expert, step=step, pos=pos), inf)

@@ -23,6 +23,9 @@ def intervene(site: Site | str, function: Function) -> FunctionAt:
     that a TransformerLens hook sees. It returns a new one or changes that one in place. Only
     the positions, heads, experts and neurons that the site selects take the new values. Tokens
     of an answer come one by one, in calls of their own, as in generation.
+
+    Returns:
+        An intervention.
     """
     if not callable(function):
         raise TypeError(f"Expected a function of the activation, not {type(function).__name__}.")

@@ -35,6 +35,9 @@ def lesion(
         unit: Single parameters, or whole experts.
         biases: Whether the group includes its biases.
         seed: Picks the units. With one seed, a larger lesion contains a smaller one.
+
+    Returns:
+        An intervention, which `bake` takes too.
     """
     return Lesion(group, fraction, count, unit, biases, seed)
 

@@ -37,10 +37,13 @@ class Noise:
 
 
 def noise(std: float, seed: int | PerQuery = 0) -> Noise:
-    """A patch source: the activation plus Gaussian noise, as in causal tracing.
+    """Add Gaussian noise to an activation, as in causal tracing.
 
     One seed gives a query the same noise in whatever batch it runs, and however often it is there.
     For several samples, sweep `over={"seed": range(10)}`, or give `per_query(seeds)`.
+
+    Returns:
+        A source for `patch`.
     """
     return Noise(std, seed)
 

@@ -44,6 +44,9 @@ def patch(
             like one token's features; `mean(queries)`; or `noise(std)`.
         hold: Directions whose span keeps the recipient's own value (Eq. 7), for all queries or
             for each. With `answer_directions` this is HOLDANS.
+
+    Returns:
+        An intervention.
     """
     if isinstance(source, Pairs):
         raise TypeError("The source of a patch is `pairs.donor`, not the pairs.")
@@ -52,7 +55,11 @@ def patch(
 
 
 def ablate(site: Site | str) -> Patch:
-    """Set a site to zero."""
+    """Set a site to zero.
+
+    Returns:
+        An intervention.
+    """
     return patch(site, 0.0)
 
 
@@ -64,6 +71,9 @@ def add(site: Site | str, vector: Tensor | Read | Mean | float, scale: float = 1
         vector: A tensor shaped like one token's features or like `result[site]`; or what `read`
             or `mean` gives.
         scale: A sweep can go over it.
+
+    Returns:
+        An intervention.
     """
     if isinstance(vector, Tensor | np.ndarray):
         vector = torch.as_tensor(vector)
@@ -74,9 +84,12 @@ def add(site: Site | str, vector: Tensor | Read | Mean | float, scale: float = 1
 
 
 def answer_directions(model: Model, pairs: Pairs) -> Float[Tensor, "pair 2 d_model"]:
-    """The raw output embeddings of each recipient's and donor's answer, for `patch(..., hold=)`.
+    """Keep a patch from simply copying the answer, through `patch(..., hold=)`.
 
     Of a long answer it is the first token's. Queries that have no true answers get the model's.
+
+    Returns:
+        The raw output embeddings of each recipient's and donor's answer, as [pair, 2, d_model].
     """
     view = view_of(model)
     sides = [view.task.queries(side) for side in (pairs.recipient, pairs.donor)]

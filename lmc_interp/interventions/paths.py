@@ -49,6 +49,9 @@ def patch_path(sender: Nodes, receiver: Nodes, source: Source) -> PathPatch:
         receiver: "logits", or any site or list of sites, such as a head's "q", "k" or "v", an
             "mlp" or a "router".
         source: The sender's new value, as for `patch`.
+
+    Returns:
+        An intervention.
     """
     return PathPatch(_listed(sender), _listed(receiver), patch("resid", source).source)
 

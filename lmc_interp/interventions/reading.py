@@ -18,7 +18,7 @@ from lmc_interp.sites import FEATURE_AXES, Site, as_site
 def read(
     site: Site | str, queries: QueriesLike, *interventions: Intervention, model: Model = None
 ) -> Read:
-    """A source for `patch` or `add`: what a site holds when some queries run.
+    """Take a patch's values from any site, while some queries run.
 
     An index that the site leaves out is taken from the site that is patched. One layer, or one
     position, goes to all that are patched.
@@ -28,6 +28,9 @@ def read(
         queries: One for each recipient. They may be the recipients themselves.
         interventions: They act on this run alone.
         model: Another model to run, such as an earlier checkpoint.
+
+    Returns:
+        A source for `patch` or `add`.
     """
     return Read(as_site(site), queries, tuple(flatten(interventions)), model)
 

@@ -28,7 +28,11 @@ class Mean:
 
 
 def mean(over: QueriesLike) -> Mean:
-    """A patch source: the site's mean over these queries, position by position."""
+    """Replace an activation by its mean over these queries, position by position.
+
+    Returns:
+        A source for `patch`.
+    """
     return Mean(over)
 
 

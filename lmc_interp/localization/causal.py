@@ -28,7 +28,7 @@ from lmc_interp.sites import ALL, Site, per_query
 def expert_knockout(
     model: Model, queries: QueriesLike, *, reroute: bool = False, seed: int = 0
 ) -> xr.DataArray:
-    """Whether queries are still answered without their dominant expert (Table 19).
+    """Test whether queries are still answered without their dominant expert (Table 19).
 
     The expert that dominates the answer position at the first read is suppressed at that read,
     and at every read. The controls suppress at every read the runner-up, which is in use too, or

@@ -57,11 +57,14 @@ def logit_lens(
 
 
 def hop_steps(model: Model, queries: QueriesLike) -> pd.DataFrame:
-    """When each hop of 2-hop queries is done: the first layer at which the lens reads its result.
+    """Find when each hop of 2-hop queries is done: the first layer whose lens reads its result.
 
     The first hop's result is the bridge, at that hop's last token; the second's is the answer, at
     the query's last. A hop that is never read has a missing layer and step. In text, the queries
     are `Chain` objects, and the lens reads a result's first token.
+
+    Returns:
+        A row for each query, with the layer and step of each hop.
     """
     view = view_of(model)
     checked = view.task.queries(queries)

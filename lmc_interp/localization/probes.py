@@ -49,10 +49,13 @@ def confident_facts(
     min_margin: float = 0.5,
     split: str = "id",
 ) -> ProbeSet:
-    """The facts that a model knows well and that begin a 2-hop query of a split.
+    """Find the facts that a model knows well, and that begin a 2-hop query of a split.
 
     They are ranked by their number of such queries, then by probability, and cut off at `n`.
     The margin is the gap in probability between the top two tokens.
+
+    Returns:
+        Those `facts` with their direct `queries`, and a `table` that says why others were left out.
     """
     view = view_of(model)
     kg, atomic = view.task.graph, view.task.graph.split("atomic")

@@ -29,10 +29,11 @@ def routing(
     *interventions: Intervention,
     pos: int | Span = -1,
 ) -> pd.DataFrame:
-    """The routing of one position at every memory read; by default, of every fact.
+    """See which experts one position is sent to at every memory read; by default for every fact.
 
-    Each row is a query and a step, with the dominant expert, its weight and most active row, the
-    runner-up, and the fan-out: the effective number of experts, sum(weight)² / sum(weight²).
+    Returns:
+        A row for each query and step, with the dominant expert, its weight and most active row, the
+        runner-up, and the fan-out: the effective number of experts, sum(weight)² / sum(weight²).
     """
     view = view_of(model)
     checked = view.task.graph.split("atomic") if queries is None else view.task.queries(queries)
@@ -52,13 +53,16 @@ def routing(
 def co_residents(
     model: Model, fact: Fact, *, at: Site | str = "memory", among: Iterable[Fact] | None = None
 ) -> pd.DataFrame:
-    """The other facts with the same dominant expert, by falling cosine of their hidden vectors.
+    """Find the other facts that have a fact's dominant expert, which its edit may move too.
 
     Args:
         model: The model.
         fact: Its expert is the one that `locate` finds.
         at: As in `locate`.
         among: The facts to look through; by default the graph's.
+
+    Returns:
+        A row for each, by the falling cosine of its hidden vector with the fact's.
     """
     view = view_of(model)
     if among is None and view.task.vocabulary.kg is None:
@@ -82,7 +86,7 @@ def co_residents(
 
 
 def reuse(model: Model, queries: QueriesLike, *, seed: int = 0) -> pd.DataFrame:
-    """Whether 2-hop queries read their second fact where its direct query does (§5).
+    """Test whether 2-hop queries read their second fact where its direct query does (§5).
 
     At each read, the answer position's dominant expert (level "expert"), or its expert and most
     active row (level "row"), is compared with that of a direct query at the first read of the
@@ -90,6 +94,9 @@ def reuse(model: Model, queries: QueriesLike, *, seed: int = 0) -> pd.DataFrame:
     the "same relation" and another entity, or a "random fact". A router that keys on the relation
     alone gives reuse at the expert level for free, which the first control shows. In text, the
     queries are `Chain` objects, and the controls are drawn from their second facts.
+
+    Returns:
+        A rate for each step, level and fact to compare with.
     """
     view = view_of(model)
     checked, kg = view.task.queries(queries), view.task.vocabulary.kg

@@ -66,9 +66,7 @@ def depth(
         named.add(trace.name)
     figure.update_xaxes(range=ends, dtick=2, tick0=0).update_xaxes(title="layer", row=n_rows)
     figure.update_yaxes(RATE_AXIS).update_yaxes(title="answers that follow", col=1)
-    figure = styled(figure, title, height=170 + 200 * n_rows)
-    legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0}
-    return figure.update_layout(legend=legend).update_annotations(font_size=14)
+    return styled(figure, title, height=170 + 200 * n_rows).update_annotations(font_size=14)
 
 
 def _band(ends: list[float], low: float, high: float) -> go.Scatter:

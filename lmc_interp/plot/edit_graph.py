@@ -15,7 +15,11 @@ _AFTER = {"follows the edit": COLOURS[2], "unchanged": "#7f7f7f", "something els
 
 
 def edit_graph(model: Model, edit: Edit) -> go.Figure:
-    """The head, its bridge and the first twelve 2-hop answers, before and after one edit."""
+    """Show how one edit changes a fact and its first twelve 2-hop answers.
+
+    Returns:
+        A figure with two trees, before and after.
+    """
     if not isinstance(edit, Edit) or len(edit.facts) != 1:
         raise ValueError("This figure shows the edit of one fact; pick one with `edits[i]`.")
     options: dict[str, Any] = {"only_correct": False, "only_direct": False, "co_resident": False}
@@ -56,7 +60,6 @@ def edit_graph(model: Model, edit: Edit) -> go.Figure:
         _box(figure, col, 0, 2, edit.facts[0].head, bordercolor=FAINT)
     figure.update_xaxes(visible=False, range=[-0.6, 2])
     figure.update_yaxes(visible=False, range=[-len(probes) - 0.6, 2.7])
-    figure.update_layout(legend={"orientation": "h", "y": 0, "x": 1, "xanchor": "right"})
     fact, total = edit.facts[0], report.strong.total
     title = f"{fact.head}, {fact.relation}: from {fact.tail} to {edit.to[0]}"
     title += f" ({len(probes)} of {total} probes)" * (total > len(probes))

@@ -14,13 +14,16 @@ _MEANINGS = {"strong": "Strong propagation", "collateral": "Unrelated facts move
 def edit_map(
     table: pd.DataFrame, measure: str = "strong", operator: str = "row", *, title: str | None = None
 ) -> go.Figure:
-    """One heatmap per run of `studies.edit_map`, with the counts of all seeds pooled.
+    """Show which sites and strengths work, from `studies.edit_map`.
 
     Args:
         table: The study's table.
         measure: "direct", "strong", "strong, gated" or "collateral".
         operator: "row" or "whitened".
         title: In place of the default.
+
+    Returns:
+        A figure with a heatmap for each run, in which the counts of all seeds are pooled.
     """
     rows = measured(table, "edit_map", "operator", "component", "layer", "scale", measure=measure)
     if operator not in (operators := list(rows["operator"].unique())):
@@ -29,7 +32,7 @@ def edit_map(
         ["component", "layer"], ascending=[False, True]
     )
     kinds = rows["component"].map({"mlp": "MLP", "memory": "mem"})
-    rows = rows.assign(site=kinds + "<br>" + rows["layer"].astype(str))
+    rows = rows.assign(site=kinds + " " + rows["layer"].astype(str))
     runs, sites = in_order(rows["run"]), list(dict.fromkeys(rows["site"]))
     figure = make_subplots(len(runs), shared_xaxes=True, vertical_spacing=0.12 / len(runs))
     for number, run in enumerate(runs, start=1):
@@ -55,10 +58,8 @@ def edit_map(
             col=1,
         )
         figure.update_yaxes(title=label(run), type="category", showgrid=False, row=number)
-    figure.update_xaxes(type="category", showgrid=False, tickangle=0, tickfont_size=11)
-    figure.update_xaxes(
-        title="the MLP or memory read at which the key is taken, and its layer", row=len(runs)
-    )
+    figure.update_xaxes(type="category", showgrid=False, dtick=1, tickfont_size=11)
+    figure.update_xaxes(title="where the key is taken, and its layer", row=len(runs))
     scale = "Oranges" if measure == "collateral" else "Blues"
     figure.update_layout(
         coloraxis={"colorscale": scale, "cmin": 0, "cmax": 1, "colorbar_thickness": 12}

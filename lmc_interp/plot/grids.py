@@ -7,16 +7,19 @@ lazy import xarray as xr
 lazy from scipy import stats
 
 from lmc_interp.counting import Rate
-from lmc_interp.plot.style import COLOURS, styled, text
+from lmc_interp.plot.style import line_style, styled, text
 
 MOST_LABELLED_CELLS = 100
 
 
 def heatmap(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
-    """The mean over queries of a grid with one or two other axes; the first runs across.
+    """Show a grid's mean over queries, by one or two other axes. The first runs across.
 
     Hovering shows how many queries are behind each cell. NaN queries are left out. A position
     is labelled with its token, where all queries have the same one.
+
+    Returns:
+        A heatmap.
     """
     axes = _axes(grid)
     has_queries = "query" in grid.dims
@@ -31,7 +34,9 @@ def heatmap(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
     name = str(grid.name or "value")
     labels = [tick_labels(grid, axis) for axis in axes]
     hover = [f"{text(axis)} %{{{side}}}" for axis, side in zip(axes, "xy", strict=False)]
-    hover.append(f"{text(name)} %{{z:.3f}}" + (" of %{customdata:,} queries" * has_queries))
+    hover.append(f"{text(name)} %{{z:.3f}}")
+    if has_queries:
+        hover.append("queries: %{customdata:,}")
     figure = go.Figure(
         go.Heatmap(
             z=means,
@@ -40,7 +45,7 @@ def heatmap(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
             customdata=counts,
             hovertemplate="<br>".join(hover) + "<extra></extra>",
             texttemplate="%{z:.2f}" if means.size <= MOST_LABELLED_CELLS else None,
-            colorbar={"title": text(name), "thickness": 12},
+            colorbar={"title": {"text": text(name), "side": "right"}, "thickness": 12},
             xgap=1,
             ygap=1,
             **colours,
@@ -50,13 +55,19 @@ def heatmap(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
     figure.update_yaxes(
         title=text(axes[1]) if len(axes) == 2 else None, type="category", showgrid=False
     )
-    return styled(figure, title or f"{name} by {' and '.join(axes)}")
+    if "token" in grid.coords and "pos" in axes:  # No token may be left out for lack of room.
+        figure.update_layout({f"{'xy'[axes.index('pos')]}axis_dtick": 1})
+    height = max(400, 160 + 18 * len(labels[1])) if axes[1:] == ["pos"] else 400
+    return styled(figure, title or f"{name} by {' and '.join(axes)}", height)
 
 
 def lines(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
-    """The mean over queries along a grid's first axis, with a line per value of any second.
+    """Show a grid's mean over queries along its first axis.
 
     The bars are 95% intervals: Wilson's for a yes-or-no metric, and Student's for any other.
+
+    Returns:
+        A figure with a line for each value of any second axis.
     """
     along, *others = _axes(grid)
     if "query" not in grid.dims:
@@ -72,15 +83,17 @@ def lines(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
     ):
         known = [cell[~np.isnan(cell)] for cell in cells]
         means, lows, highs = np.array([_estimate(cell, is_rate) for cell in known]).T
+        colour, dash, symbol = line_style(number)
         figure.add_scatter(
             x=ticks,
             y=means,
             name=text(label),
             mode="lines+markers",
-            line_dash=("solid", "dash", "dot")[number // len(COLOURS) % 3],
+            line={"color": colour, "dash": dash},
+            marker_symbol=symbol,
             error_y={"array": highs - means, "arrayminus": means - lows, "thickness": 1},
             customdata=[len(cell) for cell in known],
-            hovertemplate=f"{text(along)} %{{x}}<br>%{{y:.3f}} of %{{customdata:,}} queries",
+            hovertemplate=f"{text(along)} %{{x}}<br>%{{y:.3f}}<br>queries: %{{customdata:,}}",
         )
     figure.update_xaxes(title=text(along), type="linear" if is_scale else "category")
     figure.update_yaxes(title=text(name))

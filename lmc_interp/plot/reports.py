@@ -18,9 +18,12 @@ def propagation(
     *,
     title: str = "Edit propagation",
 ) -> go.Figure:
-    """Bars of some rates for each named report, with 95% intervals, and counts on hover.
+    """Compare the rates of named reports.
 
     By default, the measures that any of the reports has queries for.
+
+    Returns:
+        A bar chart, with 95% intervals and with counts on hover.
     """
     named, figure = _named(reports), go.Figure()
     if measures is None:
@@ -36,9 +39,12 @@ def propagation(
 def leakage(
     source: Report | Mapping[str, Report] | pd.DataFrame, *, title: str = "Leakage by cosine"
 ) -> go.Figure:
-    """Co-resident facts that moved, by their cosine with the edited one (Appendix G.2).
+    """Show which co-resident facts an edit moves (Appendix G.2).
 
     It takes reports, or the table of `studies.leakage`, whose seeds are pooled.
+
+    Returns:
+        A bar chart, by their cosine with the edited fact.
     """
     if isinstance(source, pd.DataFrame):
         rows = measured(source, "leakage", "cosine", measure="moved")

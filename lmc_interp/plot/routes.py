@@ -13,16 +13,19 @@ from lmc_interp.localization.lens import logit_lens
 from lmc_interp.plot.style import INK, styled, text
 
 _PARTS = ("head", "relation", "tail")
-MOST_GROUPS = 2000
+MOST_GROUPS, MOST_FLEXIBLE_COLUMNS = 2000, 4
 
 
 def routing(model: Model, by: str = "relation", *, step: int | None = None) -> go.Figure:
-    """How many facts of each relation, head or tail have each dominant expert.
+    """Show what the router keys on.
 
     Args:
         model: A model with a memory.
         by: "relation", "head" or "tail". They are sorted by their commonest expert.
         step: Which read; by default the first.
+
+    Returns:
+        A heatmap of how many facts of each relation, head or tail have each dominant expert.
     """
     if by not in _PARTS:
         raise unknown("part of a fact", by, _PARTS)
@@ -56,7 +59,11 @@ def routing(model: Model, by: str = "relation", *, step: int | None = None) -> g
 
 
 def path(model: Model, query: QueriesLike, *interventions: Intervention) -> go.Figure:
-    """One query layer by layer: what the logit lens reads, and each memory read's expert."""
+    """Follow one query through the layers.
+
+    Returns:
+        A heatmap of what the logit lens reads, with each memory read's expert.
+    """
     view = view_of(model)
     checked, description = view.task.queries(query), view.description
     if len(checked) != 1:
@@ -72,35 +79,33 @@ def path(model: Model, query: QueriesLike, *interventions: Intervention) -> go.F
         return text(checked.like(checked.tokens.new_tensor([[int(token)]])).text[0])
 
     cells = [[named(token) for token in layer] for layer in tops]
+    hovers = [list(layer) for layer in cells]
     routed = [n for n, matrix in description.matrices.get("memory", {}).items() if matrix.ids]
     for pos in range(tops.shape[1]) if routed else ():
         reads = router.routing(model, checked, *interventions, pos=pos).itertuples()
         for layer, read in zip(routed, reads, strict=True):
-            cells[layer][pos] = (
-                f"<b>{cells[layer][pos]}</b> ← expert {read.expert} ({read.weight:.2f})"
-            )
+            hovers[layer][pos] += f"<br>expert {read.expert}, weight {read.weight:.2f}"
+            cells[layer][pos] = f"<b>{cells[layer][pos]}</b><br>expert {read.expert}"
     figure = go.Figure(
         go.Heatmap(
             z=chances,
             text=cells,
             texttemplate="%{text}",
-            textfont_size=12,
+            hovertext=hovers,
+            textfont_size=11,
             xgap=2,
             ygap=2,
-            hovertemplate="after layer %{y}<br>%{text}<br>probability %{z:.3f}<extra></extra>",
+            hovertemplate="after layer %{y}<br>%{hovertext}<br>p = %{z:.3f}<extra></extra>",
             colorscale="Blues",
             zmin=0,
             zmax=1,
-            colorbar={"title": "probability", "thickness": 12},
+            colorbar={"title": {"text": "probability", "side": "right"}, "thickness": 12},
         )
     )
     in_steps = description.layers_per_step > 1
     for step in range(1, description.n_steps) if in_steps else ():
         figure.add_hline(step * description.layers_per_step - 0.5, line={"color": INK, "width": 1})
     layers = list(range(description.n_layers))
-    ticks = [
-        f"step {description.step_of(n)}, layer {n}" if in_steps else f"layer {n}" for n in layers
-    ]
     tokens = [named(token) for token in checked.tokens[0].tolist()]
     figure.update_xaxes(
         tickvals=list(range(len(tokens))),
@@ -109,7 +114,10 @@ def path(model: Model, query: QueriesLike, *interventions: Intervention) -> go.F
         showgrid=False,
         zeroline=False,
     )
-    figure.update_yaxes(tickvals=layers, ticktext=ticks, showgrid=False, zeroline=False)
-    return styled(
-        figure, "What the logit lens reads after each layer", height=140 + 28 * len(layers)
-    )
+    depth = "layer (lines part the steps)" if in_steps else "layer"
+    figure.update_yaxes(tickvals=layers, title=depth, showgrid=False, zeroline=False)
+    if len(tokens) > MOST_FLEXIBLE_COLUMNS:  # It scrolls, where its labels would overprint.
+        longest = max(len(named(token)) for token in {*tops.flat})
+        figure.update_layout(width=150 + len(tokens) * 7 * max(longest, 9 if routed else 6))
+    height = 140 + (32 if routed else 24) * len(layers)
+    return styled(figure, "What the logit lens reads after each layer", height)

@@ -8,9 +8,20 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from lmc_interp.architectures.history import ONSET_ACCURACY
-from lmc_interp.plot.style import COLOURS, FAINT, INK, colours, in_order, label, styled, text
+from lmc_interp.plot.style import (
+    COLOURS,
+    FAINT,
+    INK,
+    colours,
+    in_order,
+    label,
+    line_style,
+    styled,
+    text,
+)
 
 _SPLITS = {"atomic": "atomic recall", "ood": "OOD accuracy", "id": "held-out ID accuracy"}
+MOST_UPRIGHT_BARS = 4
 RATE_AXIS = {"range": [-0.02, 1.04]}
 
 
@@ -35,7 +46,11 @@ def measured(
 
 
 def curves(table: pd.DataFrame, split: str = "ood", *, title: str = "Grokking") -> go.Figure:
-    """A split's accuracy through training, from `studies.curve`: one line per run and seed."""
+    """Show a split's accuracy through training, from `studies.curve`.
+
+    Returns:
+        A figure with a line for each run and seed.
+    """
     rows, figure = measured(table, "curve", "step", measure=split), go.Figure()
     for run, colour in colours(rows["run"]).items():
         for number, (_, own) in enumerate(rows[rows["run"] == run].groupby("seed")):
@@ -58,7 +73,11 @@ def curves(table: pd.DataFrame, split: str = "ood", *, title: str = "Grokking") 
 
 
 def onsets(table: pd.DataFrame, *, title: str = "Grokking onset") -> go.Figure:
-    """Figure 2, from `studies.onset`. A run that has not crossed is a triangle where it ended."""
+    """Show when runs grok, from `studies.onset` (Figure 2).
+
+    Returns:
+        A bar chart. A run that has not crossed is a triangle where it ended.
+    """
     steps = measured(table, "onset", measure="step")
     lengths = measured(table, "onset", measure="steps run")["value"].to_numpy()
     crossed = np.isfinite(steps["value"].to_numpy())
@@ -73,14 +92,22 @@ def onsets(table: pd.DataFrame, *, title: str = "Grokking onset") -> go.Figure:
 def ladder(
     table: pd.DataFrame, measure: str = "strong", *, title: str = "Edit propagation"
 ) -> go.Figure:
-    """Figure 4, from `studies.propagation`: each run's mean as a bar, and its seeds as dots."""
+    """Compare how far edits propagate in each run, from `studies.propagation` (Figure 4).
+
+    Returns:
+        A figure with each run's mean as a bar, and its seeds as dots.
+    """
     figure = _by_run(measured(table, "propagation", measure=measure).assign(crossed=True))
     name = f"{measure} propagation" if measure in ("strong", "weak") else text(measure)
-    return styled(figure.update_yaxes(RATE_AXIS, title=name), title)
+    return styled(figure.update_yaxes(RATE_AXIS, title=name), title, 460)
 
 
 def lesions(table: pd.DataFrame, *, title: str = "Lesions") -> go.Figure:
-    """Figure 3, from one run's `studies.lesions`: whole groups, and fractions of the experts."""
+    """Show what lesions cost one run, from `studies.lesions` (Figure 3).
+
+    Returns:
+        A figure with bars for whole groups, and lines for fractions of the experts.
+    """
     rows = measured(table, "lesions", "lesion")
     if rows["run"].nunique() > 1:
         raise ValueError(f"Choose one of the runs {in_order(rows['run'])} for this figure.")
@@ -97,39 +124,39 @@ def lesions(table: pd.DataFrame, *, title: str = "Lesions") -> go.Figure:
         horizontal_spacing=0.04,
     )
     names = list(dict.fromkeys(whole["lesion"]))
-    for shift, split, colour in zip((-0.2, 0.2), ("atomic", "ood"), COLOURS[3:5], strict=True):
+    for shift, split, number in ((-0.2, "atomic", 3), (0.2, "ood", 4)):
         own = whole[whole["measure"] == split]
         own = own.assign(x=own["lesion"].map(names.index) + shift)
-        _bars(figure, own, colour, width=0.38, name=_SPLITS[split], legendgroup=split)
+        _bars(figure, own, COLOURS[number], width=0.38, name=_SPLITS[split], legendgroup=split)
         if has_fractions:
             own = partial[partial["measure"] == split]
             _line(
                 figure,
                 own,
                 "fraction",
-                colour,
+                number,
                 {"row": 1, "col": 2},
                 showlegend=False,
                 legendgroup=split,
             )
-    ticks = [text(name).replace(" ", "<br>") for name in names]
-    figure.update_xaxes(tickvals=list(range(len(names))), ticktext=ticks, tickangle=0, col=1)
+    figure.update_xaxes(_named_ticks([text(name) for name in names]), col=1)
     figure.update_xaxes(title="zeroed", tickfont_size=11, col=1)
     figure.update_xaxes(title="of expert parameters", tickformat=".0%", col=2)
     figure.update_yaxes(RATE_AXIS).update_yaxes(title="accuracy", col=1)
-    return styled(
-        figure.update_layout(legend={"orientation": "h", "y": 1.12, "x": 1, "xanchor": "right"}),
-        title,
-    )
+    return styled(figure, title, 460)
 
 
 def trend(table: pd.DataFrame, along: str, *, title: str | None = None) -> go.Figure:
-    """Every rate of any study along one of its keys: lines through the means, dots for seeds."""
+    """Show every rate of any study along one of its keys.
+
+    Returns:
+        A figure with lines through the means, and dots for seeds.
+    """
     rows, figure = measured(table, "...", along).dropna(subset="total"), go.Figure()
     several = rows["run"].nunique() > 1
     for number, ((run, measure), own) in enumerate(rows.groupby(["run", "measure"], sort=False)):
         name = f"{label(run)}: " * several + _SPLITS.get(measure, text(measure))
-        _line(figure, own, along, COLOURS[number % len(COLOURS)], {}, name=name, legendgroup=name)
+        _line(figure, own, along, number, {}, name=name, legendgroup=name)
     figure.update_xaxes(title=text(along)).update_yaxes(RATE_AXIS, title="rate")
     return styled(figure, title or f"Rates by {along}")
 
@@ -152,7 +179,18 @@ def _by_run(rows: pd.DataFrame) -> go.Figure:
     seeds = rows.groupby("run")["seed"].nunique()
     several = seeds.max() > 1
     names = [label(run) + " (1 seed)" * int(several and seeds[run] == 1) for run in palette]
-    return figure.update_xaxes(tickvals=list(range(len(names))), ticktext=names)
+    return figure.update_xaxes(_named_ticks(names))
+
+
+def _named_ticks(names: list[str]) -> dict[str, Any]:
+    """Left to itself, plotly hides the labels that it has no room for."""
+    return {
+        "tickvals": list(range(len(names))),
+        "ticktext": names,
+        "tickangle": -60 if len(names) > MOST_UPRIGHT_BARS else None,
+        "tickfont_size": 11 if len(names) > MOST_UPRIGHT_BARS else None,
+        "ticklabeloverflow": "allow",
+    }
 
 
 def _bars(figure: go.Figure, rows: pd.DataFrame, colour: str, width: float, **options: Any) -> None:
@@ -188,16 +226,16 @@ def _line(
     figure: go.Figure,
     rows: pd.DataFrame,
     along: str,
-    colour: str,
+    number: int,
     where: dict[str, int],
     **options: Any,
 ) -> None:
-    means = rows.groupby(along)["value"].mean()
+    means, (colour, dash, symbol) = rows.groupby(along)["value"].mean(), line_style(number)
     figure.add_scatter(
         x=means.index,
         y=means,
         mode="lines",
-        line_color=colour,
+        line={"color": colour, "dash": dash},
         hoverinfo="skip",
         **options,
         **where,
@@ -208,7 +246,7 @@ def _line(
         hovertext=rows["hover"],
         hoverinfo="x+text",
         mode="markers",
-        marker={"color": colour, "size": 6, "line": {"color": FAINT, "width": 1}},
+        marker={"color": colour, "symbol": symbol, "line": {"color": FAINT, "width": 1}},
         showlegend=False,
         legendgroup=options["legendgroup"],
         **where,

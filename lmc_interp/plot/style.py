@@ -1,13 +1,19 @@
 """The look that all figures share."""
 
 import html
+import textwrap
 from collections.abc import Iterable
 from itertools import cycle
 
 import plotly.graph_objects as go
 
+from lmc_interp.plot.exporting import Figure
+
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
+# Past the colours, lines differ by these.
+DASHES, SYMBOLS = ("solid", "dash", "dot"), ("circle", "square", "diamond")
+TITLE_WIDTH = 44  # In letters; it fits a phone.
 INK, FAINT = "#1d2430", "#c9ced6"
 # In the paper's order, each with its label and colour.
 CELLS = {
@@ -44,14 +50,23 @@ def colours(runs: Iterable[str], *, variants: bool = False) -> dict[str, str]:
     return found
 
 
+def line_style(number: int) -> tuple[str, str, str]:
+    """The colour, dashes and marker of one of many lines."""
+    lap, place = divmod(number, len(COLOURS))
+    return COLOURS[place], DASHES[lap % len(DASHES)], SYMBOLS[lap % len(SYMBOLS)]
+
+
 def styled(figure: go.Figure, title: str, height: int = 400) -> go.Figure:
-    """The figure with the common template and a title."""
+    """The figure in the common look. It brings its own white paper, so dark themes can show it."""
     figure.update_xaxes(automargin=True).update_yaxes(automargin=True)
-    return figure.update_layout(
+    title_lines = [text(line) for line in textwrap.wrap(title, TITLE_WIDTH)]
+    return Figure(figure).update_layout(
         template="plotly_white",
-        title={"text": text(title), "font_size": 16, "x": 0.01},
+        title={"text": "<br>".join(title_lines), "font_size": 15, "x": 0.01},
         colorway=COLOURS,
         font={"family": "system-ui, sans-serif", "size": 13, "color": INK},
         height=height,
-        margin={"l": 60, "r": 20, "t": 70, "b": 50},
+        margin={"l": 50, "r": 10, "t": 50 + 20 * len(title_lines), "b": 50},
+        # Beside the plot, a legend would take half of a narrow window.
+        legend={"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0},
     )

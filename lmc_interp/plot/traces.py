@@ -9,10 +9,13 @@ from lmc_interp.plot.style import styled, text
 
 
 def trace(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
-    """What restoring each layer and position gains over the corrupted run, with a panel per site.
+    """Show what restoring each layer and position gains over the corrupted run.
 
     This is the indirect effect of `causal_trace`'s grid, averaged over its queries. Each panel
     has its own colour scale, since a residual restores far more than one sublayer does.
+
+    Returns:
+        A figure with a heatmap for each site.
     """
     if "corrupted" not in grid.coords or not {"layer", "pos"} <= set(grid.dims):
         raise ValueError("This figure needs the grid of `causal_trace`, with layers and positions.")
@@ -29,7 +32,7 @@ def trace(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
             x=panel["layer"].to_numpy(),
             y=positions,
             customdata=panel.count("query").to_numpy(),
-            hovertemplate="layer %{x}, %{y}<br>%{z:+.3f} of %{customdata:,} queries<extra></extra>",
+            hovertemplate="layer %{x}, %{y}<br>%{z:+.3f}<br>queries: %{customdata}<extra></extra>",
             colorscale="RdBu",
             zmid=0,
             colorbar={"thickness": 12, "y": (bottom + top) / 2, "len": top - bottom, "ypad": 0},

@@ -18,9 +18,12 @@ DELETED_SHARES = (0.0, 0.038, 0.075, 0.094, 0.113, 0.132, 0.151, 0.169, 0.25, 0.
 
 
 def lesions(model: Transformer) -> pd.DataFrame:
-    """Atomic recall and OOD accuracy under each lesion (Table 3, Figure 3).
+    """Measure recall and OOD accuracy under each lesion (Table 3, Figure 3).
 
     A fraction of the experts' parameters is zeroed with three masks, which are counted together.
+
+    Returns:
+        Rates by lesion.
     """
     whole: dict[str, Intervention | None] = {"none": None}
     fractions: tuple[float, ...] = ()
@@ -43,7 +46,11 @@ def lesions(model: Transformer) -> pd.DataFrame:
 
 
 def deletion(model: Transformer) -> pd.DataFrame:
-    """The same as random shares of the attention and MLP parameters are zeroed (Table 22)."""
+    """Zero random shares of the attention and MLP parameters (Table 22).
+
+    Returns:
+        Recall and OOD accuracy, by share.
+    """
     listed = []
     for share in DELETED_SHARES:
         masks = [lesion("backbone", fraction=share, seed=seed) for seed in range(MASKS)]

@@ -25,7 +25,7 @@ SETTING = ["operator", "component", "layer", "scale"]
 def edit_map(
     model: Transformer, n_facts: int = 80, scales: Sequence[float] = (1, 2, 4)
 ) -> pd.DataFrame:
-    """Every MLP and memory read as the edit site, with the row and the whitened edit.
+    """Try every MLP and memory read as the edit site, with the row and the whitened edit.
 
     "strong" and "collateral" (40 unrelated facts) count all edits, and "strong, gated" those that
     took. The facts are in two halves, so that a setting can be chosen on one and judged on the
@@ -35,6 +35,9 @@ def edit_map(
         model: The model.
         n_facts: How many facts to edit, each alone.
         scales: Multiples of each edit's first strength that succeeds.
+
+    Returns:
+        Rates by operator, component, layer, scale and half.
     """
     kg, config = model.graph, model.config
     facts, tails = drawn_edits(kg, n_facts)
@@ -57,10 +60,13 @@ def edit_map(
 
 
 def equal_collateral(edit_map: pd.DataFrame) -> pd.DataFrame:
-    """From one model's `edit_map`, what each operator reaches within a budget of collateral.
+    """Compare edits that do equal damage, from one model's `edit_map`.
 
     The layer and strength are the best within the budget on the first half of the facts, and the
     figures are those of the second half. Where nothing is within it, there is no row.
+
+    Returns:
+        The rates of each operator and component, within each budget of collateral.
     """
     first = edit_map[edit_map["half"] == 0].pivot(index=SETTING, columns="measure", values="value")
     second = edit_map[edit_map["half"] == 1].drop(columns="half")

@@ -37,12 +37,15 @@ def edit_report(
 def propagation(
     model: Transformer, shared_with: Iterable[Transformer] = (), choose: Choice = "first"
 ) -> pd.DataFrame:
-    """The paper's main result (Tables 4 and 11 to 15, Figure 4).
+    """Repeat the paper's main experiment (Tables 4 and 11 to 15, Figure 4).
 
     Args:
         model: The model to edit.
         shared_with: The models that must also answer a probe correctly: Dense, Loop and LMC.
         choose: The reading of the paper's edit site, as in `locate`.
+
+    Returns:
+        The rates of `lmc_interp.propagation`, as rows.
     """
     report = edit_report(model, shared_with, choose)
     measures = _rates(report, "direct", "strong", "weak", "unrelated 1-hop", "unrelated 2-hop")
@@ -53,9 +56,12 @@ def propagation(
 
 
 def precision(model: Transformer) -> pd.DataFrame:
-    """Edits of more and more rows, on the model's own confident facts (Tables 5 and 16).
+    """Edit more and more rows, on the model's own confident facts (Tables 5 and 16).
 
     The strength is searched again for each number of rows, or fixed at the median for one row.
+
+    Returns:
+        Rates by the number of rows.
     """
     facts, width = confident(model).facts, model.config.d_expert
     one_row = paper_edits(model, CONFIDENT_FACTS, facts)
@@ -75,7 +81,11 @@ def precision(model: Transformer) -> pd.DataFrame:
 
 
 def leakage(model: Transformer) -> pd.DataFrame:
-    """Co-resident facts that a one-row edit moves, by the lower end of their cosine's bin (G.2)."""
+    """Count the co-resident facts that a one-row edit moves (Appendix G.2).
+
+    Returns:
+        Rates by the lower end of the bin of their cosine with the edited fact.
+    """
     edits = paper_edits(model, CONFIDENT_FACTS, confident(model).facts)
     bins = measure(model, edits, unrelated=0).leakage()
     counts = zip(bins.index, bins["hits"], bins["total"], strict=True)
@@ -87,7 +97,11 @@ def leakage(model: Transformer) -> pd.DataFrame:
 
 
 def hops(model: Transformer, choose: Choice = "first") -> pd.DataFrame:
-    """Propagation through two and three hops, from an edit at each, and with added steps (§8)."""
+    """Follow edits through two and three hops, also with added steps (§8).
+
+    Returns:
+        Rates by the length of the chain and the hop that is edited.
+    """
     config, edits, listed = model.config, paper_edits(model, HOP_FACTS, choose=choose), []
     can_add = config.looped and config.shared_memory and config.memory_steps is None
     strong: dict[tuple[int, int, int], Rate] = {}
@@ -115,12 +129,15 @@ def hops(model: Transformer, choose: Choice = "first") -> pd.DataFrame:
 def editability(
     run: str | Path, steps: Iterable[int] | None = None, device: str = "cpu"
 ) -> pd.DataFrame:
-    """Accuracy and propagation at each snapshot of a run, to see when editability appears.
+    """See when in training edits begin to propagate.
 
     Args:
         run: A run's folder, or with `steps` a shipped model's name.
         steps: Which snapshots; by default all in the folder.
         device: Where to run them.
+
+    Returns:
+        Accuracy and propagation at each snapshot of the run.
     """
     listed = []
     for step in snapshot_steps(Path(run)) if steps is None else steps:

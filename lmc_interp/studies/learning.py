@@ -18,7 +18,11 @@ MOST_QUERIES = 25_000
 
 
 def training(model: Transformer) -> pd.DataFrame:
-    """Each split's accuracy, on at most 25,000 queries, and the model's size (Table 6)."""
+    """Measure what a model has learnt (Table 6).
+
+    Returns:
+        Each split's accuracy, on at most 25,000 queries, and the model's size.
+    """
     splits = {name: sample(model.graph.split(name), MOST_QUERIES) for name in model.graph.splits}
     scores = {name: accuracy(model, q) if len(q) else Rate(0, 0) for name, q in splits.items()}
     sizes = {
@@ -32,15 +36,22 @@ def training(model: Transformer) -> pd.DataFrame:
 
 
 def curve(model: Transformer) -> pd.DataFrame:
-    """Each split's accuracy at every evaluation during training."""
+    """Read a model's training curve.
+
+    Returns:
+        Each split's accuracy at every evaluation.
+    """
     evaluations = model.history.evaluations
     return table(row for each in evaluations for row in rows(rates_in(each), step=each["step"]))
 
 
 def onset(model: Transformer) -> pd.DataFrame:
-    """The first step with OOD accuracy above 0.1, infinite if there is none (Tables 2 and 9).
+    """Find when a model grokked (Tables 2 and 9).
 
     Only the steps before the learning rate decays count.
+
+    Returns:
+        The first step with OOD accuracy above 0.1, which is infinite if there is none.
     """
     if model.history.recipe is None:
         raise ValueError("This model was not trained here, so it has no onset.")
@@ -53,7 +64,11 @@ def onset(model: Transformer) -> pd.DataFrame:
 
 
 def latents(model: Transformer) -> pd.DataFrame:
-    """The mean cosine of the first and the last step's output at the answer (Appendix J)."""
+    """Measure how far the loop moves the residual at the answer (Appendix J).
+
+    Returns:
+        The mean cosine of the first and the last step's output.
+    """
     config = model.config
     before_memory = config.layers_of(0)[-1] in config.memory_layers
     first = Site("resid_pre_memory" if before_memory else "resid", step=0, pos=-1)

@@ -15,10 +15,13 @@ FACTS, INTERCHANGE_PAIRS, BRIDGE_PAIRS, CHAINS = 100, 120, 200, 1000
 
 
 def routing(model: Transformer) -> pd.DataFrame:
-    """How concentrated the first read is, and what the router keys on.
+    """Measure how concentrated the first read is, and what the router keys on.
 
     "relation predicts" is how often a fact has the commonest expert of the other facts with its
     relation; likewise for its head and tail. "nothing predicts" is the control: of all others.
+
+    Returns:
+        A row for each measure.
     """
     reads = router.routing(model)
     first = reads[reads["step"] == reads["step"].min()]
@@ -35,7 +38,11 @@ def routing(model: Transformer) -> pd.DataFrame:
 
 
 def knockout(model: Transformer) -> pd.DataFrame:
-    """Recall of 100 confident facts without their expert, beside the controls (Table 19)."""
+    """Test the recall of 100 confident facts without their expert (Table 19).
+
+    Returns:
+        A rate for each condition and control.
+    """
     queries, listed = confident(model, FACTS).queries, []
     for reading in ("zeroed", "re-routed"):
         grid = causal.expert_knockout(model, queries, reroute=reading == "re-routed")
@@ -47,7 +54,11 @@ def knockout(model: Transformer) -> pd.DataFrame:
 
 
 def reuse(model: Transformer) -> pd.DataFrame:
-    """Whether a second hop reads where its fact's own query does, beside the controls (§5)."""
+    """Test whether a second hop reads where its fact's own query does (§5).
+
+    Returns:
+        Rates by step, beside the controls.
+    """
     found = router.reuse(model, sample(model.graph.split("id"), CHAINS))
     listed = []
     for (step, level, reference), row in zip(found.index, found.itertuples(), strict=True):
@@ -57,9 +68,12 @@ def reuse(model: Transformer) -> pd.DataFrame:
 
 
 def interchange(model: Transformer) -> pd.DataFrame:
-    """Flips to the donor's answer after each step, FULL and HOLDANS (Tables 10 and 20).
+    """Swap in a donor's residual after each step, FULL and HOLDANS (Tables 10 and 20).
 
     The paper does not say whether a step ends before or after its memory read. Both are here.
+
+    Returns:
+        How often the answer flips to the donor's.
     """
     pairs = model.graph.bridge_pairs(INTERCHANGE_PAIRS)
     listed = _flips(causal.interchange(model, pairs), "mode")
@@ -70,7 +84,11 @@ def interchange(model: Transformer) -> pd.DataFrame:
 
 
 def bridge(model: Transformer) -> pd.DataFrame:
-    """Flips to the donor's answer when its bridge is swapped in (Table 21)."""
+    """Swap in a donor's bridge (Table 21).
+
+    Returns:
+        How often the answer flips to the donor's.
+    """
     pairs = model.graph.bridge_pairs(BRIDGE_PAIRS)
     return table(_flips(causal.bridge_substitution(model, pairs), "reading"))
 

@@ -42,7 +42,7 @@ def reproduce(
     device: str = "cpu",
     recompute_maps: bool = False,
 ) -> dict[str, pd.DataFrame]:
-    """Recompute the paper's tables and figures, and judge its claims. Gives each study's table.
+    """Recompute the paper's tables and figures, and judge its claims.
 
     Args:
         out: Gets STUDY.csv for each study, claims.csv, means.csv and report.html.
@@ -52,6 +52,9 @@ def reproduce(
         device: Where to run the models.
         recompute_maps: Measure the zoo's edit maps again. They are not in the paper and take
             longer than all the rest, so they ship as recorded. Your own runs are always measured.
+
+    Returns:
+        Each study's table, by its name.
     """
     folder, found = Path(out).expanduser(), find_runs(runs)
     _refuse_to_overwrite(folder)

@@ -106,7 +106,16 @@ SECTIONS = {
 def report_html(tables: Tables) -> str:
     """The whole page, with plotly.js inside it."""
     page = Template(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
-    return page.substitute(script=get_plotlyjs(), body=report_body(tables))
+    return page.substitute(script=get_plotlyjs(), body=_with_contents(report_body(tables)))
+
+
+def _with_contents(body: str) -> str:
+    """The body with a list of its sections before the first one. The site makes its own."""
+    opening, *sections = body.split("<h2>")
+    titles = [section.partition("</h2>")[0] for section in sections]
+    links = "".join(f'<li><a href="#part-{n}">{title}</a></li>' for n, title in enumerate(titles))
+    anchored = "".join(f'<h2 id="part-{n}">{section}' for n, section in enumerate(sections))
+    return f"{opening}<nav><h2>Contents</h2><ol>{links}</ol></nav>{anchored}"
 
 
 def report_body(tables: Tables) -> str:
@@ -136,7 +145,7 @@ def report_body(tables: Tables) -> str:
             parts.append(f"<details><summary>Every run and seed</summary>{everything}</details>")
     if "skipped" in tables:
         skipped = tables["skipped"][["run", "seed", "study", "measure"]]
-        reasons = skipped.rename(columns={"measure": "reason"}).to_html(index=False, border=0)
+        reasons = _html(skipped.rename(columns={"measure": "reason"}).set_index(["run", "seed"]))
         parts.append(f"<h2>Studies that could not be done</h2>{reasons}")
     return "\n".join(parts)
 

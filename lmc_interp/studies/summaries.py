@@ -1,6 +1,7 @@
 """Studies' tables over seeds: means with intervals, and the paper's side-by-side layout."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -41,23 +42,27 @@ def over_seeds(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def number(value: float) -> str:
+def number(value: float, *, is_rate: bool = True) -> str:
     """A rate, a count or an onset, as the report writes it."""
-    if np.isinf(value):
-        return "none"
-    return "no data" if np.isnan(value) else f"{value:,.0f}" if abs(value) >= 10 else f"{value:.3f}"
+    if not np.isfinite(value):
+        return "none" if np.isinf(value) else "no data"
+    is_whole = abs(value) >= 10 or (not is_rate and float(value).is_integer())
+    return f"{value:,.0f}" if is_whole else f"{value:.3f}"
 
 
 def described(rows: pd.DataFrame) -> str:
     """The range over seeds, with the pooled counts."""
     if rows.empty:
         return "not run"
-    ends = dict.fromkeys(number(end) for end in (rows["value"].min(), rows["value"].max()))
-    notes = [f"{rows['hits'].sum():,}/{rows['total'].sum():,}"] * int(rows["total"].notna().all())
-    notes += ["one seed"] * (len(rows) == 1) + ["recorded"] * int(
-        rows["source"].eq("recorded").any()
-    )
-    return "–".join(ends) + f" ({', '.join(notes)})" * bool(notes)
+    is_rate = bool(rows["total"].notna().all())
+    ends = (number(end, is_rate=is_rate) for end in (rows["value"].min(), rows["value"].max()))
+    notes = [f"{rows['hits'].sum():,}/{rows['total'].sum():,}"] if is_rate else []
+    if len(rows) == 1:
+        notes.append("one seed")
+    if rows["source"].eq("recorded").any():
+        notes.append("recorded")
+    span = "–".join(dict.fromkeys(ends))
+    return f"{span} ({', '.join(notes)})" if notes else span
 
 
 def ranges(table: pd.DataFrame) -> pd.DataFrame:
@@ -72,7 +77,8 @@ def by_seed(table: pd.DataFrame) -> pd.DataFrame:
     """One row per run, keys and measure, with each seed's value and counts, and their mean."""
     counted = table["total"].notna()
     counts = " (" + table["hits"].astype(str) + "/" + table["total"].astype(str) + ")"
-    cells = table["value"].map(number) + counts.where(counted, "")
+    plain = table["value"].map(partial(number, is_rate=False))
+    cells = (table["value"].map(number) + counts).where(counted, plain)
     cells += table["source"].map({"recorded": " †", "recomputed": ""})
     if "budget" in table:
         cells += " layer " + table["layer"].astype(str) + ", ×" + table["scale"].astype(str)

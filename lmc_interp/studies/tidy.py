@@ -58,7 +58,11 @@ def across(
     study: Callable[[Transformer], pd.DataFrame],
     models: Mapping[str, Transformer | Iterable[Transformer]],
 ) -> pd.DataFrame:
-    """A study of several named models, or lists of them, with "run" and "seed" columns."""
+    """Run a study on several named models, or on lists of them.
+
+    Returns:
+        One table, with "run" and "seed" columns.
+    """
     listed: list[Row] = []
     for name, given in models.items():
         for number, model in enumerate([given] if isinstance(given, Transformer) else given):

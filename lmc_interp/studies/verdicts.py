@@ -210,4 +210,5 @@ def comparison(first: Values, second: Values) -> str:
     if not np.isfinite(np.concatenate([first, second])).all():
         return test
     low, high = mean_interval(first, second)
-    return f"{test}; difference of means in [{low:,.3f}, {high:,.3f}]"
+    digits = 0 if max(abs(low), abs(high)) >= 10 else 3  # Steps, or rates.
+    return f"{test}; difference of means in [{low:,.{digits}f}, {high:,.{digits}f}]"

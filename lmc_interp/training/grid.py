@@ -22,7 +22,7 @@ def train_grid(
     executor: Executor | None = None,
     **options: Any,
 ) -> list[Path]:
-    """Train every recipe with every seed, each into `out/RECIPE/seed-SEED`; give those folders.
+    """Train every recipe with every seed, each into `out/RECIPE/seed-SEED`.
 
     A second call resumes the runs that are unfinished. With an executor, a run that fails does
     not stop the others, and its error is raised when all have ended.
@@ -33,6 +33,9 @@ def train_grid(
         seeds: By default each recipe's own.
         executor: Runs them side by side; by default they run here, one after another.
         options: For `train`, recipe fields included.
+
+    Returns:
+        Those folders.
     """
     changes = {name: options.pop(name) for name in Recipe.model_fields.keys() & options.keys()}
     seeded = [{}] if seeds is None else [{"seed": seed} for seed in seeds]

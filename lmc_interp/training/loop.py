@@ -39,7 +39,7 @@ def train(
     progress: bool = True,
     **changes: Any,
 ) -> Transformer:
-    """Train a model. `model.history` has its curve and grokking onset.
+    """Train a model on a graph or on text.
 
     Under `accelerate launch`, the processes share each batch.
 
@@ -54,6 +54,9 @@ def train(
             returns True, training stops there, and can be resumed.
         progress: Show a progress bar.
         changes: Recipe fields to change, such as `steps=2000` or `config={"d_model": 64}`.
+
+    Returns:
+        The trained `Transformer`. Its `history` has the curve and the grokking onset.
     """
     recipe = read_recipe(recipe, **changes)
     config = get_config(recipe.model, **recipe.config)

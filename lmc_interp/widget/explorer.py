@@ -1,44 +1,23 @@
-"""The explorer's controls, and how they drive its view."""
+"""The explorer for models of a graph: its controls, and how they drive its view."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
-from html import escape
 from typing import Any
 
 import ipywidgets as widgets
-import plotly.graph_objects as go
 import torch
 
 from lmc_interp.architectures.transformer import Transformer
+from lmc_interp.counting import Rate
 from lmc_interp.data.facts import Fact
-from lmc_interp.descriptions.views import view_of
-from lmc_interp.editing.probes import editable
 from lmc_interp.editing.report import Report
-from lmc_interp.plot.style import CELLS, colours, label, styled
 from lmc_interp.sites import Site
-from lmc_interp.widget.view import Choice, answers_html, column, measure
-from lmc_interp.zoo.checkpoint import load_checkpoint
+from lmc_interp.widget import results
+from lmc_interp.widget.markup import lead, listing, page
+from lmc_interp.widget.outcomes import Choice, Outcome, sites_by_depth, typical_choice
 
-MEASURES = ("direct", "strong", "weak", "unrelated 1-hop", "unrelated 2-hop")
 MOST_ENTITIES = 20_000
-
-
-def explore(
-    models: Transformer | Mapping[str, Transformer] | Iterable[str] = tuple(CELLS),
-) -> Explorer:
-    """A notebook widget: edit a fact in several models, and see every answer change.
-
-    Args:
-        models: A model, a dict of models with one graph, or names of shipped ones.
-    """
-    if isinstance(models, Mapping):
-        return Explorer(dict(models), "models[name]")
-    if not isinstance(models, Iterable):
-        return Explorer({"model": models}, "model")
-    names = [models] if isinstance(models, str) else list(models)
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError('Give several models as a dict, such as {"mine": model}.')
-    return Explorer({name: load_checkpoint(name) for name in names}, "li.load(name)")
 
 
 class Explorer(widgets.VBox):
@@ -49,27 +28,19 @@ class Explorer(widgets.VBox):
         code: The lines that give those reports.
     """
 
-    def __init__(self, models: dict[str, Transformer], loading: str) -> None:
-        graphs = {view_of(model).task.graph for model in models.values()}
-        if len(graphs) != 1:
-            raise ValueError("The explorer needs one or more models, all of the same graph.")
-        self.models, self.loading, self.kg = models, loading, graphs.pop()
+    def __init__(self, models: dict[str, Transformer], sources: Mapping[str, str]) -> None:
+        self.models, self._sources, self.kg = models, sources, next(iter(models.values())).graph
         if self.kg.vocab.n_entities > MOST_ENTITIES:
             raise ValueError(f"The explorer lists at most {MOST_ENTITIES:,} entities.")
         self.reports: dict[str, Report] = {}
         self.code, self._is_updating = "", False
-        self._edit = lru_cache(256)(lambda choice, name: choice.edit(models[name]))
+        self._edit = lru_cache(1024)(lambda choice, name: choice.edit(models[name]))
         self._make_controls()
-        self.answers, self.source = widgets.HTML(), widgets.HTML()
-        self.figure = go.FigureWidget(styled(go.Figure(), "", height=230))
-        self.figure.update_layout(margin_t=10, yaxis={"range": [0, 1.04], "title": "rate"})
-        ticks = [name.replace(" ", "<br>") for name in MEASURES]
-        for name, colour in colours(models).items():
-            self.figure.add_bar(name=label(name), x=ticks, marker_color=colour, hoverinfo="text")
+        self.result, self.depth, self.answers = widgets.HTML(), widgets.HTML(), widgets.HTML()
         wrapping = widgets.Layout(flex_flow="row wrap")
         rows = (self.shown.values(), (self.head, self.relation, self.to), (self.site, self.scale))
         controls = [widgets.HBox(list(row), layout=wrapping) for row in rows]
-        super().__init__([*controls, self.answers, self.figure, self.source])
+        super().__init__([*controls, self.result, self.depth, self.answers])
         for control in (control for row in rows for control in row):
             control.observe(self._update, "value")
         self._update()
@@ -79,7 +50,6 @@ class Explorer(widgets.VBox):
         heads = kg.vocab.decode(kg.triples[kg.is_single, 0].unique().tolist())
         if not heads:
             raise ValueError("This graph has no single-valued fact to edit.")
-        facts, tails = editable(kg, 1)
         # Not None, which a dropdown takes for no choice at all.
         sites: dict[str, Site | str] = {"each model's default": ""}
         for layer in sorted({layer for config in configs for layer in config.memory_layers}):
@@ -89,19 +59,22 @@ class Explorer(widgets.VBox):
         narrow = widgets.Layout(width="auto", margin="0 1.5em 0 0")
         self.shown = {
             name: widgets.Checkbox(
-                True, description=CELLS.get(name, [name])[0], indent=False, layout=narrow
+                True, description=results.title_of(name), indent=False, layout=narrow
             )
             for name in self.models
         }
-        self.head = widgets.Dropdown(options=heads, description="head")
-        self.relation = widgets.Dropdown(description="relation")
-        self.to = widgets.Dropdown(options=kg.vocab.entities, description="new tail")
-        self.site = widgets.Dropdown(options=list(sites.items()), description="site")
-        self.scale = widgets.FloatSlider(2, min=0.25, max=8, step=0.25, description="strength ×")
-        if facts:
-            self.head.value, self.to.value = facts[0].head, tails[0]
+        menu = {"layout": widgets.Layout(width="20em", max_width="98%")}
+        self.head = widgets.Dropdown(options=heads, description="head", **menu)
+        self.relation = widgets.Dropdown(description="relation", **menu)
+        self.to = widgets.Dropdown(options=kg.vocab.entities, description="new tail", **menu)
+        self.site = widgets.Dropdown(options=list(sites.items()), description="site", **menu)
+        self.scale = widgets.FloatSlider(
+            1, min=0.25, max=8, step=0.25, description="strength ×", continuous_update=False, **menu
+        )
+        if typical := typical_choice(kg, self.models.values()):
+            self.head.value, self.to.value = typical.fact.head, typical.to
             self._list_relations()
-            self.relation.value = facts[0].relation
+            self.relation.value = typical.fact.relation
 
     def _list_relations(self) -> None:
         kg = self.kg
@@ -126,26 +99,32 @@ class Explorer(widgets.VBox):
             self._is_updating = False
 
     def _show(self, choice: Choice) -> None:
-        edits, notes, scale = {}, [], self.scale.value
-        for name in (name for name, box in self.shown.items() if box.value):
+        names = [name for name, box in self.shown.items() if box.value]
+        outcomes, notes = {}, [] if names else [lead("Tick a model to see the edit.")]
+        for name in names:
             try:
-                edits[name] = self._edit(choice, name)
-            except ValueError as error:  # Such as a site that this model lacks.
-                notes.append(f"<p>{label(name)}: {escape(str(error))}</p>")
-        self.reports = {
-            name: measure(self.models[name], edit, scale) for name, edit in edits.items()
-        }
-        self.code = choice.code(list(edits), scale, self.loading)
-        rates = {name: {m: r.rate(m) for m in MEASURES} for name, r in self.reports.items()}
-        columns = {
-            name: column(self.models[name], edits[name], scale, report, rates[name])
-            for name, report in self.reports.items()
-        }
-        self.answers.value = (answers_html(columns) if edits else "") + "".join(notes)
-        self.source.value = f'<pre style="line-height:1.4">{escape(self.code)}</pre>'
-        with self.figure.batch_update():
-            for name, bar in zip(colours(self.models), self.figure.data, strict=True):
-                own = rates.get(name, {}).values()
-                bar.visible = name in rates
-                bar.y = [rate.value if rate.total else None for rate in own]
-                bar.hovertext = [f"{label(name)}: {rate}" for rate in own]
+                edit = self._edit(choice, name)
+            except (ValueError, NotImplementedError) as error:  # Such as a site that it lacks.
+                notes.append(lead(f"{results.title_of(name)}: {error}"))
+            else:
+                outcomes[name] = Outcome.of(self.models[name], edit, self.scale.value)
+        self.reports = {name: outcome.report for name, outcome in outcomes.items()}
+        self.code = choice.code({name: self._sources[name] for name in outcomes}, self.scale.value)
+        if not outcomes:
+            self.result.value, self.depth.value, self.answers.value = page(*notes), "", ""
+            return
+        opening = lead(results.sentence(choice, outcomes))
+        self.result.value = page(opening, results.summary(outcomes), *notes)
+        self.depth.value = page(results.by_depth(outcomes, {name: {} for name in outcomes}))
+        self.answers.value = page(results.answers(outcomes), listing(self.code))
+        # Last, since it takes an edit for every layer. The rest is on show meanwhile.
+        following = {name: self._by_depth(choice, name, outcomes[name]) for name in outcomes}
+        self.depth.value = page(results.by_depth(outcomes, following))
+
+    def _by_depth(self, choice: Choice, name: str, outcome: Outcome) -> dict[int, Rate | None]:
+        sites = sites_by_depth(outcome.model).items()
+        try:
+            edits = {layer: self._edit(replace(choice, site=site), name) for layer, site in sites}
+        except ValueError, NotImplementedError:  # A user's memory need not be editable.
+            return {}
+        return outcome.following(edits)

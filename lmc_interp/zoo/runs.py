@@ -64,9 +64,12 @@ def find_runs(folder: str | Path | None = None) -> list[Run]:
 
 
 def models(folder: str | Path | None = None) -> pd.DataFrame:
-    """The shipped runs, or those in a folder, with their last accuracies and the counts of those.
+    """List the shipped runs, or those in a folder.
 
     "weights" says whether `load` can open one, and "snapshots" which steps it takes.
+
+    Returns:
+        A row for each run, with its last accuracies and their counts.
     """
     rows = []
     for run in find_runs(folder):

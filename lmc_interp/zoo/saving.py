@@ -26,7 +26,7 @@ def load(
     device: str | torch.device = "cpu",
     dtype: torch.dtype = torch.float32,
 ) -> Any:
-    """A trained model in eval mode, an edit or a report. No pickle is read, and no code is run.
+    """Open a trained model, an edit or a report. No pickle is read, and no code is run.
 
     Args:
         source: A name from `models()`, such as "lmc"; a folder from `save` or `train`; or a

@@ -5,7 +5,6 @@ import tempfile
 import traceback
 import warnings
 from contextlib import chdir
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -31,25 +30,35 @@ MOST_FACTS, TRAINING = (
 def results_of(name, device):
     """The results that a tutorial has left in its variables."""
     script = EXAMPLES / name
-    train, sample_edits, edit_map = li.train, li.sample_edits, li.studies.edit_map
+    train, load, wrap = li.train, li.load, li.wrap
+    sample_edits, edit_map = li.sample_edits, li.studies.edit_map
     tokenizer = byte_tokenizer(script.read_text(encoding="utf-8"))
 
-    def stand_in_for_gpt2(*_, **__):
-        inner = tiny_model("gpt2", "eager", vocab_size=len(tokenizer), max_position_embeddings=256)
-        return bridge_around(inner, tokenizer).to(device)
+    def tiny_gpt2():
+        return tiny_model("gpt2", "eager", vocab_size=len(tokenizer), max_position_embeddings=256)
+
+    def boot_there(*_, **__):
+        return bridge_around(tiny_gpt2(), tokenizer).to(device)
+
+    def load_there(name, *given, **options):
+        if name == "openai-community/gpt2":
+            return wrap(tiny_gpt2().to(device), tokenizer)
+        return load(name, *given, device=device, **options)
 
     with (
         tempfile.TemporaryDirectory() as folder,
         chdir(folder),
         mock.patch.multiple(
             li,
-            load=partial(li.load, device=device),
+            load=load_there,
+            wrap=lambda model, tokenizer: wrap(model.to(device), tokenizer),
             train=lambda *given, **options: train(*given, device=device, **options | TRAINING),
             sample_edits=lambda kg, n, **options: sample_edits(kg, min(n, MOST_FACTS), **options),
         ),
         mock.patch.object(li.studies, "edit_map", lambda model, **_: edit_map(model, 2, [1])),
         mock.patch(
-            "transformer_lens.model_bridge.TransformerBridge.boot_transformers", stand_in_for_gpt2
+            "transformer_lens.model_bridge.TransformerBridge.boot_transformers",
+            boot_there,
         ),
         mock.patch("lmc_interp.editing.corpus.cached_assets_path", return_value=Path(folder)),
         mock.patch("plotly.io.show"),

@@ -1,6 +1,9 @@
+import nbformat
 import numpy as np
 import pandas as pd
 import pytest
+from nbclient import NotebookClient
+from nbconvert import HTMLExporter
 from scipy import stats
 
 import lmc_interp as li
@@ -89,7 +92,24 @@ def test_a_path_ends_in_the_answer_and_names_the_experts(shipped):
     query = model.kg.split("ood")[0]
     [trace] = li.plot.path(model, query).data
     assert trace.text[-1][-1] == li.run(model, query).names[0]
-    assert f"expert {li.routing(model, query)['expert'][1]} " in trace.text[5][-1]
+    assert trace.text[5][-1].endswith(f"expert {li.routing(model, query)['expert'][1]}")
+
+
+def test_no_two_of_many_lines_look_alike():
+    rows = [(f"m{n}", step, 0.5, 1, 2) for n in range(8) for step in (0, 1)]
+    table = pd.DataFrame(rows, columns=["measure", "step", "value", "hits", "total"])
+    lines = li.plot.trend(table, "step").data[::2]
+    assert len({(line.line.color, line.line.dash) for line in lines}) == 8
+
+
+@pytest.mark.thorough
+def test_a_figure_survives_a_headless_run_and_an_export():
+    code = "import lmc_interp as li\nli.plot.routing(li.load('lmc'))"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    NotebookClient(notebook, kernel_name="python3").execute()
+    page, _ = HTMLExporter().from_notebook_node(notebook)
+    assert page.count("Plotly.newPlot(") == 1
+    assert "application/vnd.plotly.v1+json" in notebook.cells[0].outputs[-1].data
 
 
 def test_the_graph_around_an_edit_shows_the_models_answers(shipped):

@@ -116,5 +116,5 @@ def test_a_claim_whose_readings_disagree_says_so_and_names_its_sides_in_order():
     assert re.fullmatch(r"late: holds .*\. early: differs .*", table["evidence"][0])
     assert table.loc[2, ["paper", "here"]].tolist() == [
         "short 20; long 30",
-        "short 2.000; long 3.000",
+        "short 2; long 3",
     ]
