@@ -17,14 +17,14 @@ _STYLE = """<style>
 .lmc-view .lmc-lead { font-size: 1.15em; margin: 0.7em 0 }
 .lmc-view h4 { margin: 1em 0 0.2em }
 .lmc-view p { margin: 0.2em 0 }
-.lmc-view .lmc-wide { overflow-x: auto }
+.lmc-view .lmc-wide, .lmc-view pre { overflow-x: auto; contain: inline-size }
 .lmc-view table { border-collapse: separate; border-spacing: 2px; white-space: nowrap }
 .lmc-view th, .lmc-view td { padding: 0.1em 0.5em; text-align: left }
 .lmc-view thead th { border-bottom: 1px solid #8888; white-space: normal; vertical-align: bottom }
 .lmc-view tbody th { font-weight: normal }
 .lmc-view .lmc-chosen { outline: 2px solid currentColor; outline-offset: -2px }
 .lmc-view summary { cursor: pointer; margin-top: 0.5em }
-.lmc-view pre { line-height: 1.4; overflow-x: auto }
+.lmc-view pre { line-height: 1.4 }
 </style>"""
 
 

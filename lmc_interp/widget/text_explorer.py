@@ -1,5 +1,6 @@
 """The explorer for a language model: type a fact and some questions, then trace and edit it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -122,14 +123,21 @@ def _sentence(fact: Fact, to: str, took: bool, answers: Mapping[str, tuple[str, 
     for is_about_it, kind in ((True, f"about {fact.head}"), (False, "about other things")):
         own = [answers[each] for each in questions if has_words(each, fact.head) == is_about_it]
         if own:
-            text += f" Answers {kind} that change: {sum(a != b for a, b in own)} of {len(own)}."
+            changed = sum(_has_changed(before, after, to) for before, after in own)
+            text += f" Answers {kind} that change: {changed} of {len(own)}."
     return text
+
+
+def _has_changed(before: str, after: str, to: str) -> bool:
+    """A slight change can reword all that follows an answer, so only its start is compared."""
+    first_words = [re.findall(r"\w+", text)[:1] for text in (before, after)]
+    return first_words[0] != first_words[1] or has_words(before, to) != has_words(after, to)
 
 
 def _answers_html(fact: Fact, to: str, answers: Mapping[str, tuple[str, str]]) -> str:
     def cells(prompt: str, before: str, after: str) -> list[str]:
-        if before == after:
-            verdict = cell("unchanged")
+        if not _has_changed(before, after, to):
+            verdict = cell("unchanged" if before == after else "starts the same")
         elif not has_words(prompt, fact.head):
             verdict = cell("damage: it should have stayed", DAMAGE, 0.6)
         elif has_words(after, to):

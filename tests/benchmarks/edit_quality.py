@@ -1,4 +1,4 @@
-"""The tables of docs/editing.md: `python -m tests.benchmarks.edit_quality`."""
+"""The figures of docs/editors.md: `python -m tests.benchmarks.edit_quality`."""
 
 import pandas as pd
 
@@ -16,7 +16,7 @@ def show(reports: dict[object, li.Report], *measures: str) -> None:
     print(pd.DataFrame(rows, map(str, reports), measures).to_string(), end="\n\n")
 
 
-# One edit at a time, in each cell
+# One edit at a time, in each model
 makers = {
     "row, overshoot 1": lambda model: li.edit_row(model, *few, overshoot=1),
     "row": lambda model: li.edit_row(model, *few),
