@@ -1,5 +1,5 @@
 # %% [markdown]
-# # Editing a language model
+# # From a spreadsheet to an edited GPT-2
 #
 # We start from a spreadsheet of facts to change, and end with a folder that `transformers` opens.
 # The first run downloads GPT-2.

@@ -3,6 +3,7 @@
 #
 # LMC applies three layers four times, and reads one memory between the steps. Every one of those
 # applications has hook points of its own, so the tools that you know work on it as they are.
+# This tutorial also needs `pip install nnsight`.
 
 # %%
 import nnsight

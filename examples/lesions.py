@@ -31,7 +31,7 @@ li.accuracy(li.load("loop"), atomic)
 over = {"fraction": [0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.75], "seed": [0, 1, 2]}
 recall = li.sweep(model, atomic, li.lesion("experts"), over=over)
 composition = li.sweep(model, ood, li.lesion("experts"), over=over)
-li.plot.lines(recall, title="Atomic recall, with three masks")
+li.plot.lines(recall, title="Recall, with three masks")
 
 # %%
 li.plot.lines(composition, title="OOD accuracy, with three masks")

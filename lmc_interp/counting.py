@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pandas as pd
@@ -54,9 +54,7 @@ class Rate:
         trials = self.total if self.clusters is None else self.clusters.shape[1]
         # If all clusters agree, a bootstrap has no width; they are then the independent trials.
         if self.clusters is None or np.ptp(self.clusters[0] / self.clusters[1]) == 0:
-            low, high = stats.binomtest(round(self.value * trials), trials).proportion_ci(
-                method="wilson"
-            )
+            low, high = _wilson(round(self.value * trials), trials)
         else:
             low, high = stats.bootstrap(
                 tuple(self.clusters),
@@ -105,3 +103,8 @@ def first_failed(gates: Mapping[str, ArrayLike]) -> pd.Categorical:
     """For each item, the name of the first gate that excludes it; missing if none does."""
     excludes = [np.asarray(mask) for mask in gates.values()]
     return pd.Categorical.from_codes(np.select(excludes, range(len(gates)), -1), list(gates))
+
+
+@lru_cache(4096)  # SciPy takes a millisecond, and the cells of a table often have equal counts.
+def _wilson(hits: int, trials: int) -> tuple[float, float]:
+    return stats.binomtest(hits, trials).proportion_ci(method="wilson")

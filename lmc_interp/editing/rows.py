@@ -52,7 +52,7 @@ def edit_row(
 ) -> Edit | Edits:
     """Give a fact a new tail by changing its most active rows, as the paper does (Eq. 5 and 6).
 
-    The model is untouched. Many facts give `Edits`: alternatives, each made as if it were alone.
+    The model is untouched.
 
     Args:
         model: The model.
@@ -68,7 +68,7 @@ def edit_row(
             answer holds and no more of some other queries move. The paper's protocol is 1.
 
     Returns:
-        An `Edit` for one fact, or `Edits` for many.
+        An `Edit` for one fact. For many, `Edits`: alternatives, each made as if it were alone.
     """
     request = Request.of_changes(model, facts, to)
     keys = request.keys(key_at, choose=choose, m=m)

@@ -20,6 +20,7 @@ from lmc_interp.editing.trials import WHOLE_EDIT, Acting, Replies, Trials, joine
 from lmc_interp.engine.answers import aliases_in
 from lmc_interp.engine.budget import own_batches
 from lmc_interp.engine.generation import generate
+from lmc_interp.engine.intervention import Intervention
 from lmc_interp.engine.measuring import measure
 from lmc_interp.engine.metrics import flips_to, log_probability, prediction
 from lmc_interp.engine.sweep import score_in_parts
@@ -130,10 +131,7 @@ class TextQuestions:
         said = self._new_ids.where(is_new > 0, self._old_ids.where(is_old > 0, top.long()))
         said = self._for_all(said, -1)
         if not has_answers.all():
-            changes = acting(trials.edits[~has_answers])
-            said[~has_answers] = score_in_parts(
-                view, trials.queries[~has_answers], *changes, metric=prediction()
-            ).long()
+            said[~has_answers] = self._unrelated_answers(acting(trials.edits[~has_answers]))
         is_replaced = self._old_ids != self._new_ids
         margins = (of_new / _lengths(new) - of_old / _lengths(old)).where(is_replaced, torch.nan)
         by_margin = (trials.are("paraphrase") | trials.are("neighbour"))[has_answers]
@@ -143,6 +141,14 @@ class TextQuestions:
         return Replies(
             said, self._for_all(is_wrong, False), {"margin": self._for_all(margins, torch.nan)}
         )
+
+    def _unrelated_answers(self, changes: Sequence[Intervention]) -> Int[Tensor, " unrelated"]:
+        view, queries = self.request.view, self.trials.queries[~self._has_answers]
+        if changes:
+            return score_in_parts(view, queries, *changes, metric=prediction()).long()
+        # Each alternative is asked the same prompts, and the unedited model needs each only once.
+        distinct, places = queries.tokens.unique(dim=0, return_inverse=True)
+        return score_in_parts(view, queries.like(distinct), metric=prediction()).long()[places]
 
     def _generated(self, acting: Acting) -> Float[Tensor, " asked"]:
         """Whether what the model writes holds the new answer, or lacks a forgotten one."""

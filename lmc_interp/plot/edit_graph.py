@@ -10,7 +10,7 @@ from lmc_interp.editing.edit import Edit
 from lmc_interp.editing.propagation import propagation
 from lmc_interp.plot.style import COLOURS, FAINT, INK, styled, text
 
-MOST_PROBES = 12
+MOST_PROBES, MOST_FLEXIBLE_LETTERS = 12, 6
 _AFTER = {"follows the edit": COLOURS[2], "unchanged": "#7f7f7f", "something else": COLOURS[5]}
 
 
@@ -60,6 +60,9 @@ def edit_graph(model: Model, edit: Edit) -> go.Figure:
         _box(figure, col, 0, 2, edit.facts[0].head, bordercolor=FAINT)
     figure.update_xaxes(visible=False, range=[-0.6, 2])
     figure.update_yaxes(visible=False, range=[-len(probes) - 0.6, 2.7])
+    longest = table[["before", "after", "relation"]].map(len).max(axis=None)
+    if longest > MOST_FLEXIBLE_LETTERS:  # It scrolls, where its names would be cut off.
+        figure.update_layout(width=100 + 44 * longest)
     fact, total = edit.facts[0], report.strong.total
     title = f"{fact.head}, {fact.relation}: from {fact.tail} to {edit.to[0]}"
     title += f" ({len(probes)} of {total} probes)" * (total > len(probes))

@@ -114,8 +114,7 @@ def path(model: Model, query: QueriesLike, *interventions: Intervention) -> go.F
         showgrid=False,
         zeroline=False,
     )
-    depth = "layer (lines part the steps)" if in_steps else "layer"
-    figure.update_yaxes(tickvals=layers, title=depth, showgrid=False, zeroline=False)
+    figure.update_yaxes(tickvals=layers, title="layer", showgrid=False, zeroline=False)
     if len(tokens) > MOST_FLEXIBLE_COLUMNS:  # It scrolls, where its labels would overprint.
         longest = max(len(named(token)) for token in {*tops.flat})
         figure.update_layout(width=150 + len(tokens) * 7 * max(longest, 9 if routed else 6))

@@ -141,7 +141,7 @@ def lesions(table: pd.DataFrame, *, title: str = "Lesions") -> go.Figure:
             )
     figure.update_xaxes(_named_ticks([text(name) for name in names]), col=1)
     figure.update_xaxes(title="zeroed", tickfont_size=11, col=1)
-    figure.update_xaxes(title="of expert parameters", tickformat=".0%", col=2)
+    figure.update_xaxes(title="of expert<br>parameters", tickformat=".0%", col=2)
     figure.update_yaxes(RATE_AXIS).update_yaxes(title="accuracy", col=1)
     return styled(figure, title, 460)
 
