@@ -43,9 +43,8 @@ li.plot.heatmap(
 # %% [markdown]
 # ## Bridge or answer?
 #
-# A late patch may flip the answer simply by copying it. The paper's HOLDANS, for "hold the
-# answer", rules that out: within the plane $U$ of the two answers' embeddings,
-# the recipient keeps its own value.
+# A late patch may flip the answer simply by copying it. The paper's HOLDANS patch rules that out:
+# within the plane $U$ of the two answers' embeddings, the recipient keeps its own value.
 #
 # $$h = P_U h_\text{recipient} + (I - P_U)\, h_\text{donor}$$
 #

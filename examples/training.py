@@ -3,8 +3,7 @@
 #
 # Some facts of the graph are out of distribution (OOD): the model sees each alone, and never in a
 # 2-hop query, or *composition*. It has *grokked* when it composes them all the same. The `quick`
-# recipe is a small LMC on 64 entities, and we
-# cut it short so that it takes about a minute.
+# recipe is a small LMC on 64 entities, and we cut it short. It takes one to four minutes.
 
 # %%
 from tempfile import mkdtemp

@@ -68,7 +68,7 @@ def _json_lines(text: str, columns: Sequence[str] | None) -> pd.DataFrame:
             raise ValueError(f"Line {number} is not one JSON value: {error}.") from None
         if not isinstance(record, dict if has_keys else list):
             raise ValueError(f"Line {number}: the lines must be all objects, or all lists.")
-        if has_keys:
+        if isinstance(record, dict):
             names = [[*record.values()][i] for i in positions_of(tuple(record)) or ()]
         if [*map(type, names)] != [str] * 3:
             hint = WHICH_COLUMNS if has_keys and not names else ""

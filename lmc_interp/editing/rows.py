@@ -60,7 +60,8 @@ def edit_row(
         to: The new tail, or one for each fact. In text, a list in place of one is a tail and its
             aliases. The write is toward its first token that is not the old tail's.
         m: How many rows to write; by default 1 in an expert and 4 in an MLP.
-        key_at: Where the key is taken, and so which matrix is edited, as `at` in `locate`.
+        key_at: Where the key is taken, and so which matrix is edited, as `at` in `locate`. With
+            `layer=per_query(layers)`, each fact has its own.
         choose: Which of that site's layers, "first" or "largest", as in `locate`.
         strength: α. By default the first that makes the direct query give the new tail is
             searched for. A list is searched in its place; a number is used as it is.

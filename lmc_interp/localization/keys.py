@@ -23,7 +23,7 @@ from lmc_interp.engine.run import all_places, places_by_site
 from lmc_interp.engine.variant import Variant
 from lmc_interp.errors import require_count, unknown
 from lmc_interp.localization.lens import Lens, first_true
-from lmc_interp.sites import COMPONENTS, Index, Site, as_site, is_single, per_query
+from lmc_interp.sites import COMPONENTS, Index, PerQuery, Site, as_site, is_single, per_query
 
 Choice = Literal["first", "largest"]
 
@@ -71,13 +71,17 @@ def read_keys(
     """
     if choose not in get_args(Choice):
         raise unknown("choice of layer", choose, get_args(Choice))
+    named = _layer_of_each(view, queries, at)
+    if at is not None and named is not None:
+        at = as_site(at).at(layer=named.unique().tolist())
     site, component = key_site(view, at)
     site = site.at(pos=_answer_index(view, queries)) if site.pos is None else site
     matrices = matrices_of(view, component)
     layers, lens = sorted(layers_of(view.description, site, list(matrices))), None
-    if choose == "first" and component == "memory" and not view.description.memory_is_in_mlp:
+    finds_first = choose == "first" and named is None
+    if finds_first and component == "memory" and not view.description.memory_is_in_mlp:
         layers = layers[:1]
-    elif choose == "first" and len(layers) > 1:
+    elif finds_first and len(layers) > 1:
         lens = _lens_of_answers(view, queries, layers, answers)
     matrix = matrices[layers[0]]
     kinds = ["resid", *(point.kind for point in matrix.inputs)]
@@ -87,7 +91,9 @@ def read_keys(
         for piece in execute(view, queries, [Variant()], 1, places, needs_logits=False):
             resid, *inputs = (assemble(own, piece.recorded)[0].cpu() for own in sites.values())
             experts, weights, hidden = _dominant(matrix, inputs)
-            if lens is None:
+            if named is not None:
+                chosen = torch.searchsorted(torch.tensor(layers), named[piece.rows.index])
+            elif lens is None:
                 chosen = _most_active(hidden, component, m).values.norm(dim=2).argmax(dim=1)
             else:
                 chosen = first_true(lens.of(piece)[0, :, 0], otherwise=len(layers) - 1)
@@ -97,6 +103,21 @@ def read_keys(
     return Keys(
         component, matrix.ids is not None, site.pos, *map(torch.cat, zip(*parts, strict=True))
     )
+
+
+def _layer_of_each(
+    view: View, queries: Queries, at: Site | str | None
+) -> Int[Tensor, " query"] | None:
+    """The layers of a site that gives them with `per_query`."""
+    if not isinstance(at, Site) or not isinstance(at.layer, PerQuery):
+        return None
+    if (count := len(at.layer.values)) != len(queries):
+        raise ValueError(f"The site has {count} layers for {len(queries)} facts.")
+    matrices = matrices_of(view, key_site(view, at.at(layer=None))[1])
+    named = torch.empty(count, dtype=torch.long)
+    for layer, has_it in layers_of(view.description, at, list(matrices)).items():
+        named[has_it] = layer
+    return named
 
 
 def _dominant(matrix: Matrix, inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:

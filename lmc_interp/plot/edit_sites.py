@@ -64,5 +64,6 @@ def edit_map(
     figure.update_layout(
         coloraxis={"colorscale": scale, "cmin": 0, "cmax": 1, "colorbar_thickness": 12}
     )
-    default = f"{_MEANINGS.get(measure, measure.capitalize())} by site and strength, under the {operator} edit"
+    shown = _MEANINGS.get(measure, measure.capitalize())
+    default = f"{shown} by site and strength, under the {operator} edit"
     return styled(figure, title or default, height=150 + 105 * len(runs))

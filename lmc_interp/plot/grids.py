@@ -9,7 +9,7 @@ lazy from scipy import stats
 from lmc_interp.counting import Rate
 from lmc_interp.plot.style import line_style, styled, text
 
-MOST_LABELLED_CELLS = 100
+MOST_LABELLED_CELLS, MOST_LABELLED_TOKENS = 100, 40
 
 
 def heatmap(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
@@ -55,9 +55,12 @@ def heatmap(grid: xr.DataArray, *, title: str | None = None) -> go.Figure:
     figure.update_yaxes(
         title=text(axes[1]) if len(axes) == 2 else None, type="category", showgrid=False
     )
-    if "token" in grid.coords and "pos" in axes:  # No token may be left out for lack of room.
-        figure.update_layout({f"{'xy'[axes.index('pos')]}axis_dtick": 1})
-    height = max(400, 160 + 18 * len(labels[1])) if axes[1:] == ["pos"] else 400
+    height = 400
+    if "token" in grid.coords and "pos" in axes and grid.sizes["pos"] <= MOST_LABELLED_TOKENS:
+        # Plotly would leave out every other token for lack of room.
+        side = "xy"[axes.index("pos")]
+        figure.update_layout({f"{side}axis_dtick": 1})
+        height = max(height, 160 + 18 * grid.sizes["pos"]) if side == "y" else height
     return styled(figure, title or f"{name} by {' and '.join(axes)}", height)
 
 

@@ -35,13 +35,13 @@ def label(run: str) -> str:
 
 
 def in_order(runs: Iterable[str]) -> list[str]:
-    """Each name once: the four cells first, then the others as they come."""
+    """Each name once: the four models first, then the others as they come."""
     names = list(dict.fromkeys(runs))
     return [name for name in CELLS if name in names] + [n for n in names if n not in CELLS]
 
 
 def colours(runs: Iterable[str], *, variants: bool = False) -> dict[str, str]:
-    """Each cell's own colour, and with `variants` that of the cell that a name starts with."""
+    """Each model's own colour, and with `variants` that of the model that a name starts with."""
     spare, found = cycle(COLOURS[3:]), {}
     for run in in_order(runs):
         name = str(run).lower().replace("+", "-")

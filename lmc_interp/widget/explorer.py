@@ -1,7 +1,6 @@
 """The explorer for models of a graph: its controls, and how they drive its view."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +14,7 @@ from lmc_interp.editing.report import Report
 from lmc_interp.sites import Site
 from lmc_interp.widget import results
 from lmc_interp.widget.markup import lead, listing, page
-from lmc_interp.widget.outcomes import Choice, Outcome, sites_by_depth, typical_choice
+from lmc_interp.widget.outcomes import Choice, Outcome, edits_by_depth, following, typical_choice
 
 MOST_ENTITIES = 20_000
 
@@ -34,7 +33,10 @@ class Explorer(widgets.VBox):
             raise ValueError(f"The explorer lists at most {MOST_ENTITIES:,} entities.")
         self.reports: dict[str, Report] = {}
         self.code, self._is_updating = "", False
-        self._edit = lru_cache(1024)(lambda choice, name: choice.edit(models[name]))
+        self._edit = lru_cache(256)(lambda choice, name: choice.edit(models[name]))
+        self._edits_by_depth = lru_cache(256)(
+            lambda fact, to, name: edits_by_depth(models[name], [fact], [to])
+        )
         self._make_controls()
         self.result, self.depth, self.answers = widgets.HTML(), widgets.HTML(), widgets.HTML()
         wrapping = widgets.Layout(flex_flow="row wrap")
@@ -118,13 +120,12 @@ class Explorer(widgets.VBox):
         self.depth.value = page(results.by_depth(outcomes, {name: {} for name in outcomes}))
         self.answers.value = page(results.answers(outcomes), listing(self.code))
         # Last, since it takes an edit for every layer. The rest is on show meanwhile.
-        following = {name: self._by_depth(choice, name, outcomes[name]) for name in outcomes}
-        self.depth.value = page(results.by_depth(outcomes, following))
+        by_depth = {name: self._following(choice, name) for name in outcomes}
+        self.depth.value = page(results.by_depth(outcomes, by_depth))
 
-    def _by_depth(self, choice: Choice, name: str, outcome: Outcome) -> dict[int, Rate | None]:
-        sites = sites_by_depth(outcome.model).items()
+    def _following(self, choice: Choice, name: str) -> dict[int, Rate | None]:
         try:
-            edits = {layer: self._edit(replace(choice, site=site), name) for layer, site in sites}
+            edits = self._edits_by_depth(choice.fact, choice.to, name)
         except ValueError, NotImplementedError:  # A user's memory need not be editable.
             return {}
-        return outcome.following(edits)
+        return following(self.models[name], edits, self.scale.value)

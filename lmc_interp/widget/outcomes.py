@@ -1,24 +1,25 @@
 """What the explorer measures for one choice of fact, tail, site and strength."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from lmc_interp.architectures.transformer import Transformer
 from lmc_interp.counting import Rate
 from lmc_interp.data.facts import Fact
 from lmc_interp.data.graph import KnowledgeGraph
-from lmc_interp.editing.edit import Edit
+from lmc_interp.editing.edit import Edit, Edits
 from lmc_interp.editing.probes import editable
 from lmc_interp.editing.propagation import propagation
 from lmc_interp.editing.report import Report
 from lmc_interp.editing.rows import edit_row
 from lmc_interp.editing.strength import failures_counted
-from lmc_interp.engine.metrics import flips_to, prediction
+from lmc_interp.engine.metrics import prediction
 from lmc_interp.engine.sweep import sweep
-from lmc_interp.sites import Site
+from lmc_interp.sites import Site, per_query
 
 MOST_PROBES, CANDIDATES = 40, 24
 _UNGATED: dict[str, Any] = {"only_correct": False, "only_direct": False, "co_resident": False}
@@ -65,7 +66,7 @@ class Outcome:
 
     @classmethod
     def of(cls, model: Transformer, edit: Edit, scale: float) -> Outcome:
-        return cls(model, edit, scale, propagation(model, edit.at(scale=scale), **_UNGATED))
+        return cls(model, edit, scale, propagation(model, replace(edit, scale=scale), **_UNGATED))
 
     def answers(self) -> pd.DataFrame:
         """The direct query and its probes, with names before, expected and after."""
@@ -82,56 +83,51 @@ class Outcome:
         expected = vocab.decode(asked["expected"].clip(lower=0).tolist())
         return asked.assign(query=queries.text, before=before, expected=expected, after=after)
 
-    def following(self, edits: Mapping[int, Edit]) -> dict[int, Rate | None]:
-        """How many probes follow each of some other edits of this fact; None if it fails."""
-        rows = self.report.rows
-        counted = rows[rows["kind"].isin(["direct", "probe"]) & rows["excluded"].isna()]
-        assert self.report.queries is not None
-        grid = sweep(
-            self.model,
-            self.report.queries[counted.index.tolist()],
-            lambda layer: edits[layer].at(scale=self.scale),
-            over={"layer": list(edits)},
-            metric=flips_to(counted["expected"].tolist()),
-        )
-        return {
-            layer: Rate.of(probes) if took else None
-            for layer, (took, *probes) in zip(edits, grid.to_numpy(), strict=True)
-        }
+
+def edits_by_depth(model: Transformer, facts: Sequence[Fact], tails: Sequence[str]) -> Edits:
+    """Each fact's edit at every read of the memory or, without one, at every MLP."""
+    config = model.config
+    layers = config.memory_layers if config.has_memory else range(config.n_layers)
+    each = [(fact, to, layer) for fact, to in zip(facts, tails, strict=True) for layer in layers]
+    facts, tails, depths = zip(*each, strict=True)
+    site = Site("memory" if config.has_memory else "mlp", layer=per_query(depths))
+    with failures_counted():
+        return edit_row(model, facts, to=tails, key_at=site, overshoot=1)
 
 
-def sites_by_depth(model: Transformer) -> dict[int, Site]:
-    """Each read of a model's memory or, if it has none, each MLP."""
-    if model.config.has_memory:
-        return {layer: Site("memory", layer=layer) for layer in model.config.memory_layers}
-    return {layer: Site("mlp", layer=layer) for layer in range(model.config.n_layers)}
+def following(model: Transformer, edits: Edits, scale: float) -> dict[int, Rate | None]:
+    """How many probes follow each of one fact's edits, by layer; None if it does not take."""
+    scaled = Edits(replace(edits.stacked, scale=scale))
+    by_edit = _follows(model, scaled).groupby(level="edit")
+    return {
+        layer: Rate.of(own.iloc[1:]) if own.iloc[0] else None  # The direct query comes first.
+        for layer, (_, own) in zip(edits.stacked.terms.layers.tolist(), by_edit, strict=True)
+    }
 
 
 def typical_choice(kg: KnowledgeGraph, models: Iterable[Transformer]) -> Choice | None:
-    """Of some random edits, the one whose rates lie closest to their means, in all the models."""
+    """Of some random edits, the one whose rates lie closest to their means, at every depth."""
     facts, tails = editable(kg, CANDIDATES)
     if not facts:
         return None
-    distance = pd.Series(0.0, range(len(facts)))
+    distance = np.zeros(len(facts))
     for model in models:
-        sites = list(sites_by_depth(model).values())
-        # Some late sites too, so that the view by depth is typical as well.
-        for site in (None, *sites[len(sites) // 3 :: 2]):
-            try:
-                rates = _rates_by_edit(model, facts, tails, site)
-            except ValueError, NotImplementedError:  # The explorer says why, for whatever fact.
-                continue
-            distance += (rates - rates.mean()).pow(2).sum(axis=1)
+        try:
+            with failures_counted():
+                usual = edit_row(model, facts, to=tails, overshoot=1)
+            by_depth = edits_by_depth(model, facts, tails)
+        except ValueError, NotImplementedError:  # The explorer says why, for whatever fact.
+            continue
+        for edits in (usual, by_depth):
+            rates = _follows(model, edits).groupby(["edit", "kind"], observed=True).mean()
+            by_fact = rates.unstack(fill_value=0).to_numpy().reshape(len(facts), -1)
+            distance += np.square(by_fact - by_fact.mean(axis=0)).mean(axis=1)
     best = int(distance.argmin())
     return Choice(facts[best], tails[best], None)
 
 
-def _rates_by_edit(
-    model: Transformer, facts: list[Fact], tails: list[str], site: Site | None
-) -> pd.DataFrame:
-    """For each edit, whether it takes, and the share of its probes that follow."""
-    with failures_counted():
-        edits = edit_row(model, facts, to=tails, key_at=site, overshoot=1)
-    rows = propagation(model, edits, unrelated=0, **_UNGATED).rows.query("excluded.isna()")
-    follows = (rows["after"] == rows["expected"]).astype(float)
-    return follows.groupby([rows["edit"], rows["kind"]], observed=True).mean().unstack()
+def _follows(model: Transformer, edits: Edits) -> pd.Series:
+    """Whether each direct query and probe gives the new answer, by edit and kind."""
+    rows = propagation(model, edits, unrelated=0, **_UNGATED).rows
+    rows = rows[rows["excluded"].isna()].set_index(["edit", "kind"])
+    return rows["after"] == rows["expected"]

@@ -89,7 +89,7 @@ def functions(size):
 
 
 def explorer(size):
-    """The time from a control's change to the finished view, with all four cells on show."""
+    """The time from a control's change to the finished view, with all four models on show."""
     if not size.is_trained:
         return
     widget = li.explore()

@@ -63,6 +63,10 @@ class Fake(torch.Tensor):
         copy._is_param = getattr(self, "_is_param", False)
         return memo.setdefault(id(self), copy)
 
+    def untyped_storage(self):
+        """transformers looks at it to find tied weights when it saves."""
+        return self.real_.untyped_storage()
+
     def tolist(self):
         return self.cpu().tolist()
 
@@ -136,6 +140,8 @@ def _run(op, *args, **kwargs):
         real_kwargs["device"] = torch.device("cpu")
     if op is aten._to_copy.default:
         real_kwargs.pop("pin_memory", None)
+    if op is aten.histc.default:  # CUDA's takes integers, and the CPU's does not.
+        real_args = (real_args[0].float(), *real_args[1:])
     out = op(*real_args, **real_kwargs)
     if device.type != NAME:
         return out

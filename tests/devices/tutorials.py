@@ -1,5 +1,6 @@
 """The tutorials as they stand, on the CPU and with every model on another device."""
 
+import re
 import runpy
 import tempfile
 import traceback
@@ -32,7 +33,7 @@ def results_of(name, device):
     script = EXAMPLES / name
     train, load, wrap = li.train, li.load, li.wrap
     sample_edits, edit_map = li.sample_edits, li.studies.edit_map
-    tokenizer = byte_tokenizer(script.read_text(encoding="utf-8"))
+    tokenizer = byte_tokenizer(re.sub(r"\W+", " ", script.read_text(encoding="utf-8")))
 
     def tiny_gpt2():
         return tiny_model("gpt2", "eager", vocab_size=len(tokenizer), max_position_embeddings=256)

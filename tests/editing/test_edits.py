@@ -319,3 +319,19 @@ def test_bad_edits_name_their_cause(lmc, request_, options, message):
 def test_the_old_tail_is_no_new_tail(lmc, kg):
     with pytest.raises(ValueError, match="already has that tail"):
         edit_row(lmc, kg.facts[0], kg.facts[0].tail)
+
+
+@pytest.mark.parametrize(("component", "layers"), [("mlp", [7, 1, -1]), ("memory", [5, 2, 8])])
+def test_each_fact_can_name_its_layer(shipped, component, layers):
+    model = shipped("lmc")
+    facts, tails = li.sample_edits(model.kg, 3)
+    site = li.Site(component, layer=li.per_query(layers))
+    edits = li.edit_row(model, facts, tails, key_at=site, strength=1.0)
+    for edit, fact, tail, layer in zip(edits, facts, tails, layers, strict=True):
+        alone = li.edit_row(model, fact, tail, key_at=site.at(layer=layer), strength=1.0)
+        assert edit.terms.layers == alone.terms.layers
+        torch.testing.assert_close(edit.terms.keys, alone.terms.keys, atol=1e-4, rtol=1e-3)
+    with pytest.raises(ValueError, match="3 layers for 2 facts"):
+        li.edit_row(model, facts[:2], tails[:2], key_at=site)
+    with pytest.raises((ValueError, IndexError), match="12"):
+        li.edit_row(model, facts, tails, key_at=site.at(layer=li.per_query([2, 12, 5])))
